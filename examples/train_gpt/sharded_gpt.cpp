@@ -25,13 +25,6 @@ ss::any_rule rule_named(const std::string& name) {
   return ss::adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
 }
 
-ss::precision_id precision_named(const std::string& name) {
-  if (name == "fp32") {
-    return ss::precision_id::fp32;
-  }
-  return name == "fp16" ? ss::precision_id::mixed_fp16 : ss::precision_id::mixed_bf16;
-}
-
 ss::zero_options options_of(const settings& run) {
   const ss::tier where = run.offload == "nvme" ? ss::tier::disk : ss::tier::device;
   return {.max_grad_norm = 1.0,
@@ -69,7 +62,7 @@ gpt_layout::gpt_layout(const gpt_config& config) {
 
 sharded_gpt::sharded_gpt(const settings& run, ss::communicator_ref ranks, const ss::cpu<>& device)
     : units_(run.model),
-      optimizer_(units_.layout, rule_named(run.optimizer), precision_named(run.precision),
+      optimizer_(units_.layout, rule_named(run.optimizer), ss::parse_precision(run.precision),
                  ss::zero_stage{run.zero}, ranks, options_of(run), device),
       model_(run.model),
       outer_(describe_outer(run.model), device),

@@ -14,5 +14,5 @@
 #include <shardstep/steps/norm.hpp>
 #include <shardstep/steps/step.hpp>
 #include <shardstep/steps/tensor_list.hpp>
-#include <shardstep/storage/precision.hpp>
+#include <shardstep/storage/precision_id.hpp>
 #include <shardstep/training/clipping.hpp>

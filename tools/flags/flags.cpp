@@ -6,6 +6,7 @@
 #include <sstream>
 #include <utility>
 
+#include <shardstep/storage/precision_id.hpp>
 #include <shardstep/system/sizes.hpp>
 
 namespace cli {
@@ -128,6 +129,10 @@ flag_value one_of(std::string& target, const std::vector<std::string_view>& choi
             target = text;
             return std::ranges::find(choices, text) != choices.end();
           }};
+}
+
+flag_value precision(std::string& target) {
+  return one_of(target, {shardstep::precision_names.begin(), shardstep::precision_names.end()});
 }
 
 void parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments) {

@@ -60,6 +60,8 @@ flag_value count(std::optional<std::size_t>& target);
 /// For a flag that takes no value.
 flag_value present(bool& target);
 flag_value one_of(std::string& target, const std::vector<std::string_view>& choices);
+/// One of `shardstep::precision_names`.
+flag_value precision(std::string& target);
 
 /// Assigns each `--flag value` or `--flag=value` in turn, so the last of a repeated flag counts.
 /// Throws flag_error, naming the argument, for anything else.

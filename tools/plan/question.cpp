@@ -19,8 +19,7 @@ std::vector<cli::flag> flags_of(question& q) {
       {"--zero", cli::whole_number(q.zero, 0, 3), "ZeRO stage"},
       {"--accumulate", cli::whole_number(q.accumulate, 1, 65536), "micro-batches in a step"},
       {"--optimizer", cli::one_of(q.optimizer, {"adamw", "adam", "lion", "adagrad"}), "the rule"},
-      {"--precision", cli::one_of(q.precision, {"fp32", "bf16", "fp16"}),
-       "storage of weights and gradients"},
+      {"--precision", cli::precision(q.precision), "storage of weights, gradients and states"},
       {"--offload", cli::one_of(q.offload, {"none", "cpu", "nvme"}),
        "where the states go, and at stage 3 the rest"},
       {"--states-only", cli::present(q.states_only), "offload only the states, even at stage 3"},
@@ -62,9 +61,7 @@ ss::layout equal_units(std::size_t parameters, std::size_t unit) {
 ss::job_shape job_of(const question& asked) {
   const bool adam = asked.optimizer.starts_with("adam");
   const std::size_t states = adam ? ss::adam::state_count : ss::lion::state_count;
-  ss::job_shape job{.bytes = asked.precision == "fp32"
-                                 ? ss::parameter_bytes::of<ss::precision::fp32>(states)
-                                 : ss::parameter_bytes::of<ss::precision::mixed_bf16>(states),
+  ss::job_shape job{.bytes = ss::parameter_bytes::of(ss::parse_precision(asked.precision), states),
                     .stage = ss::zero_stage{asked.zero},
                     .ranks = asked.ranks,
                     .on_gpu = asked.device == "cuda" || asked.gpu_memory || asked.offload == "cpu"};

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <charconv>
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -30,6 +32,29 @@ std::string concat(const Pieces&... pieces) {
   std::string text;
   (append(text, pieces), ...);
   return text;
+}
+
+/// Such as "a, b or c".
+inline std::string either_of(std::span<const std::string_view> names) {
+  std::string text;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    text += concat(i == 0 ? "" : i + 1 == names.size() ? " or " : ", ", names[i]);
+  }
+  return text;
+}
+
+/// Where `typed` is among `names`, which are in lower case.
+inline std::optional<std::size_t> position_in_any_case(std::span<const std::string_view> names,
+                                                       std::string_view typed) {
+  const auto same_letter = [](char any, char lower) {
+    return (any >= 'A' && any <= 'Z' ? any - 'A' + 'a' : any) == lower;
+  };
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (std::equal(typed.begin(), typed.end(), names[i].begin(), names[i].end(), same_letter)) {
+      return i;
+    }
+  }
+  return std::nullopt;
 }
 
 /// The non-empty fields of `text`.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <type_traits>
 
 #include <shardstep/core/element.hpp>
@@ -37,8 +36,5 @@ template <class P>
 concept precision_policy =
     std::is_same_v<P,
                    precision::policy<typename P::weights, typename P::gradient, typename P::state>>;
-
-/// A built-in precision, chosen at run time.
-enum class precision_id : std::uint8_t { fp32, mixed_bf16, mixed_fp16 };
 
 }  // namespace shardstep

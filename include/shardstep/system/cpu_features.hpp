@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -24,16 +23,10 @@ inline constexpr std::array<std::string_view, 5> isa_names{"auto", "scalar", "av
                                                            "neon"};
 
 inline isa_id parse_isa(std::string_view name, std::string_view source) {
-  const auto same_letter = [](char typed, char known) {
-    return (typed >= 'A' && typed <= 'Z' ? typed - 'A' + 'a' : typed) == known;
-  };
-  for (std::size_t i = 0; i < isa_names.size(); ++i) {
-    if (std::equal(name.begin(), name.end(), isa_names[i].begin(), isa_names[i].end(),
-                   same_letter)) {
-      return static_cast<isa_id>(i);
-    }
+  if (const auto found = position_in_any_case(isa_names, name)) {
+    return static_cast<isa_id>(*found);
   }
-  fail("unknown ISA '", name, "'", source, "; use auto, scalar, avx2, avx512 or neon");
+  fail("unknown ISA '", name, "'", source, "; use ", either_of(isa_names));
 }
 
 /// What SHARDSTEP_ISA asks for. It is read once, so that a process never changes ISA by itself.

@@ -10,7 +10,7 @@
 #include <variant>
 
 #include <shardstep/rules/any_rule.hpp>
-#include <shardstep/storage/precision.hpp>
+#include <shardstep/storage/precision_id.hpp>
 #include <shardstep/zero/sharded_optimizer.hpp>
 
 namespace shardstep {
@@ -65,7 +65,7 @@ class any_optimizer {
       core_ = core<Precision>(new sharded_optimizer<Rule, Precision, zero_stage, Device>(
           std::move(model), chosen, stage, ranks, options, device));
     };
-    std::visit(build, policy_of(precision), rule);
+    std::visit(build, detail::policy_of(precision), rule);
   }
 
   template <weight_filler Fill>
@@ -142,19 +142,6 @@ class any_optimizer {
  private:
   template <class Precision>
   using core = std::unique_ptr<detail::optimizer_core<Precision, Device>>;
-  using any_policy = std::variant<precision::fp32, precision::mixed_bf16, precision::mixed_fp16>;
-
-  static any_policy policy_of(precision_id id) {
-    switch (id) {
-      case precision_id::fp32:
-        return precision::fp32{};
-      case precision_id::mixed_bf16:
-        return precision::mixed_bf16{};
-      case precision_id::mixed_fp16:
-        return precision::mixed_fp16{};
-    }
-    detail::fail("there is no precision_id ", static_cast<int>(id));
-  }
 
   template <class Action>
   auto visit(Action action) const {  // NOLINT(modernize-use-nodiscard): some actions give nothing

@@ -4,11 +4,12 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <variant>
 
 #include <shardstep/memory/file_array.hpp>
 #include <shardstep/memory/file_ring.hpp>
 #include <shardstep/rules/rule.hpp>
-#include <shardstep/storage/precision.hpp>
+#include <shardstep/storage/precision_id.hpp>
 #include <shardstep/zero/array_sizes.hpp>
 #include <shardstep/zero/memory_plan.hpp>
 #include <shardstep/zero/options.hpp>
@@ -34,6 +35,10 @@ struct parameter_bytes {
   template <update_rule Rule, precision_policy Precision>
   [[nodiscard]] static constexpr parameter_bytes of() {
     return of<Precision>(Rule::state_count);
+  }
+  [[nodiscard]] static parameter_bytes of(precision_id precision, std::size_t states) {
+    return std::visit([&]<class Precision>(Precision /*policy*/) { return of<Precision>(states); },
+                      detail::policy_of(precision));
   }
 };
 
