@@ -25,8 +25,7 @@ endif()
 
 # What peers/compare.py loads.
 add_library(peer_bridge MODULE peers/bridge.cpp)
-target_link_libraries(peer_bridge PRIVATE shardstep_warnings)
-shardstep_add_kernels(peer_bridge RULES adamw lion adagrad)
+target_link_libraries(peer_bridge PRIVATE shardstep_kernels shardstep_warnings)
 set_target_properties(peer_bridge PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
@@ -36,6 +35,10 @@ target_link_libraries(bench_one_step PRIVATE shardstep_kernels shardstep_warning
 
 add_executable(memory_benchmark memory/main.cpp)
 target_link_libraries(memory_benchmark PRIVATE shardstep_kernels shardstep_warnings)
+
+add_executable(precision_benchmark memory/precisions.cpp)
+target_link_libraries(precision_benchmark PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
+target_compile_options(precision_benchmark PRIVATE -O1)  # The time goes into kernels and the disk.
 
 add_executable(checkpoint_benchmark checkpoint/main.cpp)
 target_link_libraries(checkpoint_benchmark PRIVATE shardstep_kernels shardstep::io shardstep_warnings)

@@ -2,7 +2,7 @@ include(CheckCXXSourceCompiles)
 
 # shardstep_add_kernels(<target>
 #                       [RULES <adam|adamw|lion|adagrad|type>...]
-#                       [PRECISIONS <fp32|bf16|fp16|type>...]
+#                       [PRECISIONS <fp32|bf16|fp16|split|pure-bf16|compact|type>...]
 #                       [HEADERS <header>...]
 #                       [COMPILE_OPTIONS <flag>...])
 #
@@ -39,18 +39,18 @@ function(shardstep_add_kernels target)
     NAMES adam adamw lion adagrad
     TYPES shardstep::adam shardstep::adamw shardstep::lion shardstep::adagrad)
   _shardstep_kernel_types(precisions precision "${arg_PRECISIONS}" "${declarations}"
-    NAMES fp32 bf16 fp16
+    NAMES fp32 bf16 fp16 split pure-bf16 compact
     TYPES shardstep::precision::fp32 shardstep::precision::mixed_bf16
-          shardstep::precision::mixed_fp16)
+          shardstep::precision::mixed_fp16 shardstep::precision::split
+          shardstep::precision::pure_bf16 shardstep::precision::compact)
 
-  # Through an alias, because a comma in a type would split a macro's argument.
   set(instantiations "")
   foreach(rule IN LISTS rules)
     foreach(precision IN LISTS precisions)
-      string(MAKE_C_IDENTIFIER "${rule}_${precision}" alias)
-      string(REGEX REPLACE "_+" "_" alias "kernel_${alias}")
-      string(APPEND instantiations "using ${alias} = shardstep_kernel<${rule}, ${precision}>;\n"
-                                   "SHARDSTEP_DETAIL_UPDATE_KERNELS(${alias})\n")
+      string(MAKE_C_IDENTIFIER "${rule}_${precision}" name)
+      string(REGEX REPLACE "_+" "_" name "kernels_${name}")
+      string(APPEND instantiations
+        "[[gnu::used]] static constexpr shardstep_kernels<${rule}, ${precision}> ${name};\n")
     endforeach()
   endforeach()
 

@@ -38,4 +38,5 @@ endif()
 # Every built-in rule and precision, compiled once for all programs.
 add_library(shardstep_kernels STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(shardstep_kernels PRIVATE shardstep_warnings)
+set_property(TARGET shardstep_kernels PROPERTY POSITION_INDEPENDENT_CODE ON)  # for peer_bridge
 shardstep_add_kernels(shardstep_kernels)

@@ -5,7 +5,7 @@
 #include <exception>
 #include <span>
 #include <string>
-#include <string_view>
+#include <type_traits>
 
 #include <shardstep/memory/host_memory.hpp>
 #include <shardstep/steps.hpp>
@@ -23,51 +23,68 @@ struct step_call {
   double weight_decay;
   double norm_limit;
   std::size_t size;
-  float* weights;
+  /// The fp32 weights, or the remainders.
+  void* weights;
   void* working;
   const void* gradient;
-  float* states[2];
+  void* states[2];
 };
 
 namespace {
 
-template <class Rule, class Weights, class Gradient>
-void update(const step_call& call, double grad_scale, Weights weights, Gradient gradient) {
-  const auto step = [&](auto*... states) {
-    ss::step(ss::cpu<>{call.threads}, Rule{.lr = call.lr, .weight_decay = call.weight_decay},
-             {.step = call.step, .grad_scale = grad_scale}, weights, gradient,
-             std::span{states, call.size}...);
+template <class T>
+std::span<T> array_of(const step_call& call, void* start) {
+  const bool in_blocks = std::is_same_v<T, ss::moment_block>;
+  return {static_cast<T*>(start), in_blocks ? ss::moment_block::count_for(call.size) : call.size};
+}
+
+/// A `norm_limit` of 0 leaves out the norm.
+template <class Rule, class Gradient, class State, class Weights>
+void take_step(const step_call& call, Weights weights) {
+  const ss::cpu<> device{call.threads};
+  const std::span gradient{static_cast<const Gradient*>(call.gradient), call.size};
+  const double scale =
+      call.norm_limit > 0 ? ss::clip_factor(ss::grad_norm(device, gradient), call.norm_limit) : 1.0;
+  const auto step = [&](auto... states) {
+    ss::step(device, Rule{.lr = call.lr, .weight_decay = call.weight_decay},
+             {.step = call.step, .grad_scale = scale}, weights, gradient,
+             array_of<State>(call, states)...);
   };
-  if constexpr (Rule::state_count == 2) {
+  if constexpr (Rule::state_count == 2 && !std::is_same_v<State, ss::moment_block>) {
     step(call.states[0], call.states[1]);
   } else {
     step(call.states[0]);
   }
 }
 
-template <class Rule, class Half>
-void whole_step(const step_call& call) {
-  const std::span gradient{static_cast<const Half*>(call.gradient), call.size};
-  const std::span working{static_cast<Half*>(call.working), call.size};
-  const double norm = ss::grad_norm(ss::cpu<>{call.threads}, gradient);
-  update<Rule>(call, ss::clip_factor(norm, call.norm_limit),
-               ss::master_weights{working, std::span{call.weights, call.size}}, gradient);
-}
-
 /// Takes the step if the call names `Rule`.
 template <class Rule>
 bool try_step(const step_call& call) {
-  const std::string_view precision = call.precision;
   if (call.rule != Rule::name) {
     return false;
   }
-  if (precision == "bf16") {
-    whole_step<Rule, ss::bf16>(call);
-  } else if (precision == "fp16") {
-    whole_step<Rule, ss::fp16>(call);
-  } else {
-    update<Rule>(call, 1.0, std::span{call.weights, call.size},
-                 std::span{static_cast<const float*>(call.gradient), call.size});
+  using narrowest_state = std::conditional_t<Rule::state_count == 2, ss::moment_block, ss::bf16>;
+  const auto full = array_of<float>(call, call.weights);
+  const auto working = array_of<ss::bf16>(call, call.working);
+  switch (ss::parse_precision(call.precision)) {
+    case ss::precision_id::fp32:
+      take_step<Rule, float, float>(call, full);
+      break;
+    case ss::precision_id::mixed_bf16:
+      take_step<Rule, ss::bf16, float>(call, ss::master_weights{working, full});
+      break;
+    case ss::precision_id::mixed_fp16:
+      take_step<Rule, ss::fp16, float>(call, ss::master_weights{array_of<ss::fp16>(call, call.working), full});
+      break;
+    case ss::precision_id::split:
+      take_step<Rule, ss::bf16, float>(call, ss::split_weights{working, array_of<std::int16_t>(call, call.weights)});
+      break;
+    case ss::precision_id::pure_bf16:
+      take_step<Rule, ss::bf16, ss::bf16>(call, working);
+      break;
+    case ss::precision_id::compact:
+      take_step<Rule, ss::bf16, narrowest_state>(call, ss::split_weights{working, array_of<std::int8_t>(call, call.weights)});
+      break;
   }
   return true;
 }

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import lean
 import pytorch_updates
 import torch
 from check import discrepancy
 from deepspeed_updates import DeepSpeed
 from ours import Shardstep
 from problem import DTYPES, STATE_COUNTS, Arena, Problem, Sequence
-from report import Case, Timing, details, draw_chart, summary
+from report import PEERS, Case, Timing, details, draw_chart, summary
 from sequences import NORMS, sequences_of
 
 HEATS = 3
@@ -108,6 +109,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parameters", type=count, default=64, help="in units of 2^20 (64)")
     parser.add_argument("--threads", type=count, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=count, default=19, help="samples of each finalist (19)")
+    parser.add_argument("--lean-only", action="store_true", help="just AdamW in bf16 and less")
     return parser.parse_args()
 
 
@@ -120,12 +122,13 @@ def main() -> None:
     arena = Arena(shardstep.allocate, arguments.parameters * MEBI)
 
     cases = []
-    for precision in DTYPES:
+    lean_table = ""
+    for precision in ["bf16"] if arguments.lean_only else DTYPES:
         norm = "dot"
         if precision != "fp32":
             (sample := arena.problem("adamw", precision)).reset()
             norm = fastest_norm(sample.gradient)
-        for rule in STATE_COUNTS:
+        for rule in ["adamw"] if arguments.lean_only else STATE_COUNTS:
             print(f"Timing {rule} in {precision}", file=sys.stderr)
             problem = arena.problem(rule, precision)
             sequences = [shardstep.sequence(arguments.threads)]
@@ -138,6 +141,12 @@ def main() -> None:
             if wrong := discrepancy(sequences[0], problem):
                 raise SystemExit(f"error: shardstep's {rule} in {precision} is wrong: {wrong}")
             cases.append(measure(problem, sequences, arguments.rounds))
+            if (rule, precision) == ("adamw", "bf16"):
+                best = [(peer, cases[-1].best(peer).calls) for peer in PEERS]
+                peers = [s for s in sequences if (s.library, s.name) in best]
+                lean_table = lean.compare(
+                    shardstep, arguments.threads, problem, peers, seconds, arguments.rounds
+                )
 
     setting = f"{arguments.parameters}M parameters, {arguments.threads} threads, {processor()}"
     heading = (
@@ -147,9 +156,9 @@ def main() -> None:
         f"DeepSpeed {deepspeed.version} with {' '.join(deepspeed.flags)}.\n"
     )
     tables, *charts = (arguments.output / f"peers.{kind}" for kind in ("md", "svg", "png"))
-    tables.write_text("\n".join((heading, summary(cases), details(cases))))
+    tables.write_text("\n".join((heading, summary(cases), lean_table, details(cases))))
     draw_chart(cases, f"{setting}, {shardstep.isa}", charts)
-    print(heading, summary(cases), f"Every sequence: {tables}\nChart: {charts[0]}", sep="\n")
+    print(heading, summary(cases), lean_table, f"Every sequence: {tables}\nChart: {charts[0]}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class Shardstep:
         memory = (ctypes.c_byte * size).from_address(address)
         return torch.frombuffer(memory, dtype=torch.uint8).zero_()
 
-    def sequence(self, threads: int) -> Sequence:
+    def sequence(self, threads: int, clips: bool = True) -> Sequence:
         def bind(problem: Problem) -> Callable[[], None]:
             call = StepCall(
                 rule=problem.rule.encode(),
@@ -50,7 +50,7 @@ class Shardstep:
                 step=STEP,
                 lr=LR,
                 weight_decay=problem.decay,
-                norm_limit=NORM_LIMIT,
+                norm_limit=NORM_LIMIT if clips and problem.mixed else 0,
                 size=len(problem.weights),
                 weights=problem.weights.data_ptr(),
                 working=problem.working.data_ptr(),

@@ -3,8 +3,8 @@ include(../support/hidden_test.cmake)
 # Every case that exercises ISA code, light enough for an emulator: no files, no child processes.
 shardstep_add_test(isa_test
   SOURCES update_bits_test.cpp norm_bits_test.cpp conversion_test.cpp page_edge_test.cpp
-          ../rules/pytorch_test.cpp
-  LIBRARIES shardstep_test_calls)
+          ../rules/pytorch_test.cpp ../storage/storage_bits_test.cpp
+  LIBRARIES shardstep_test_calls shardstep_test_stored)
 
 shardstep_add_test(cpu_test SOURCES device_test.cpp threads_test.cpp LIBRARIES shardstep_test_calls)
 

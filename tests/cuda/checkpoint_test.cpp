@@ -43,6 +43,8 @@ TEST_CASE("checkpoints pass between the GPU and the CPU, with any offload") {
   check_checkpoints(job_at(3, 2));
   check_checkpoints(job_at(3, 1, offload::weights));
   check_checkpoints(job_at(2, 2, offload::states, ss::precision_id::fp32));
+  check_checkpoints(job_at(3, 2, offload::none, ss::precision_id::compact));
+  check_checkpoints(job_at(1, 2, offload::states, ss::precision_id::compact));
 }
 
 }  // namespace

@@ -100,12 +100,21 @@ class typed_optimizer final : public optimizer {
 
 std::unique_ptr<optimizer> make_optimizer(const setup& how, ss::communicator_ref ranks,
                                           cudaStream_t queue) {
-  using adamw_fp16 = typed_optimizer<ss::adamw, ss::precision::mixed_fp16>;
-  using lion_fp32 = typed_optimizer<ss::lion, ss::precision::fp32>;
-  if (how.precision == ss::precision_id::mixed_fp16) {
-    return std::unique_ptr<optimizer>(new adamw_fp16(how, ranks, queue));
+  const auto make = [&]<class Rule, class Precision>(Rule /*rule*/, Precision /*policy*/) {
+    return std::unique_ptr<optimizer>(new typed_optimizer<Rule, Precision>(how, ranks, queue));
+  };
+  switch (how.precision) {
+    case ss::precision_id::mixed_fp16:
+      return make(ss::adamw{}, ss::precision::mixed_fp16{});
+    case ss::precision_id::split:
+      return make(ss::lion{}, ss::precision::split{});
+    case ss::precision_id::pure_bf16:
+      return make(ss::lion{}, ss::precision::pure_bf16{});
+    case ss::precision_id::compact:
+      return make(ss::adamw{}, ss::precision::compact{});
+    default:
+      return make(ss::lion{}, ss::precision::fp32{});
   }
-  return std::unique_ptr<optimizer>(new lion_fp32(how, ranks, queue));
 }
 
 }  // namespace test::gpu

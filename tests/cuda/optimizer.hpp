@@ -1,6 +1,7 @@
 #pragma once
 
-// Optimizers on the cuda device behind one interface: AdamW in mixed fp16, and Lion in fp32.
+// Optimizers on the cuda device behind one interface: AdamW in mixed fp16 and compact, and Lion in
+// fp32, split and pure bf16.
 
 #include <cstddef>
 #include <cstdint>

@@ -36,7 +36,9 @@ void for_each_batch(const job& run, Visit visit) {
 
 job job_at(int stage, int ranks, offload what, ss::precision_id precision) {
   job run = test::job_at(stage, ranks, precision);
-  run.how.rule = busy_rules.at(precision == ss::precision_id::fp32 ? 2 : 0);
+  const bool adamw =
+      precision == ss::precision_id::mixed_fp16 || precision == ss::precision_id::compact;
+  run.how.rule = busy_rules.at(adamw ? 0 : 2);
   for (const std::string name : {"fourth", "fifth"}) {
     run.how.layout.add_unit(name, {{.name = name, .shape = {300}}});
   }

@@ -24,6 +24,23 @@ TEST_CASE("fp32 weights, which have no master on the GPU, have the CPU's bits") 
   check_bits(accumulating(eventful(job_at(1, 2, offload::states, ss::precision_id::fp32))));
 }
 
+TEST_CASE("split weights, random rounding and moment blocks have the CPU's bits") {
+  const scratch_folder folder;
+  for (const ss::precision_id precision : lean_precisions) {
+    job on_device = eventful(job_at(2, 2, offload::none, precision));
+    on_device.how.layout.add_unit("tiles", {{.name = "tiles", .shape = {17'001}}});
+    on_device.how.options.rounding_seed = 5;
+    check_bits(on_device);
+    check_bits(accumulating(eventful(job_at(1, 2, offload::states, precision))));
+    check_bits(eventful(job_at(3, 1, offload::weights, precision)));
+
+    job in_files = eventful(job_at(2, 1, offload::none, precision));
+    in_files.how.options.offload =
+        ss::offload_options::to(ss::tier::disk, ss::zero<2>{}, folder.path());
+    check_bits(in_files);
+  }
+}
+
 TEST_CASE("the offload's chunk size changes no bit") {
   for (const std::size_t chunk_size : {std::size_t{1}, std::size_t{1000}, SIZE_MAX}) {
     job run = eventful(job_at(2, 1, offload::states));

@@ -49,8 +49,9 @@ std::string standard_error_of(const std::function<void()>& work) {
 TEST_CASE("a GPU rank pins what the plan says, in every tier and precision") {
   const scratch_folder folder;
   const ss::tier where = GENERATE(ss::tier::device, ss::tier::host, ss::tier::disk);
-  job run = job_at(GENERATE(1, 3), 1, offload::none,
-                   GENERATE(ss::precision_id::fp32, ss::precision_id::mixed_fp16));
+  job run = job_at(
+      GENERATE(1, 3), 1, offload::none,
+      GENERATE(ss::precision_id::fp32, ss::precision_id::mixed_fp16, ss::precision_id::compact));
   run.how.options.max_micro_batches = GENERATE(1, 2);
   run.how.options.offload =
       ss::offload_options::to(where, ss::zero_stage{run.how.stage}, folder.path());

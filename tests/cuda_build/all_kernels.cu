@@ -1,5 +1,5 @@
-// Instantiates every kernel that the built-in rules and precisions can launch, for check_ptx.py.
-// The program is linked and never run.
+// Instantiates every kernel of the 16-byte precisions, and one or two for each other storage, for
+// check_ptx.py. The program is linked and never run.
 
 #include <shardstep/cuda/step_state.cuh>
 #include <shardstep/rules/adagrad.hpp>
@@ -16,7 +16,7 @@ void instantiate() {
 }
 
 template <class Rule, class Precision>
-using entry = typename tensor_table<Precision, Rule::state_count>::entry;
+using entry = typename table_for<Rule, Precision>::entry;
 
 template <class Rule, class Precision>
 void instantiate_steps() {
@@ -40,6 +40,13 @@ void instantiate_rules() {
   (instantiate_steps<Rules, precision::mixed_fp16>(), ...);
 }
 
+/// Each rule and each storage, in the launch that ZeRO makes.
+template <class Rule, class Precision>
+void instantiate_lean() {
+  instantiate<update_body<Rule, precision_for_states<Precision, Rule::state_count>,
+                          many_tensors<entry<Rule, Precision>>, host_schedule>>();
+}
+
 template <class From, class... To>
 void instantiate_from() {
   instantiate<norm_body<From, one_tensor<const From*>>>();
@@ -58,6 +65,11 @@ void instantiate_elements() {
 int main() {
   using namespace shardstep;
   detail::instantiate_rules<adam, adamw, lion, adagrad>();
+  detail::instantiate_lean<adam, precision::split>();
+  detail::instantiate_lean<adamw, precision::pure_bf16>();
+  detail::instantiate_lean<adamw, precision::compact>();
+  detail::instantiate_lean<lion, precision::compact>();
+  detail::instantiate_lean<adagrad, precision::policy<fp16, fp16, bf16>>();
   detail::instantiate_elements<float, bf16, fp16>();
   detail::instantiate<detail::decide_body>();
 }

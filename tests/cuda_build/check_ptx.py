@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 STATE_COUNTS = {"adam": 2, "adamw": 2, "lion": 1, "adagrad": 1}
-WEIGHTS = ("float", "bf16", "fp16")
+WEIGHTS_READ = {
+    "float": ["float"],
+    "bf16": ["bf16"],
+    "fp16": ["fp16"],
+    "master_weights<bf16>": ["float"],
+    "master_weights<fp16>": ["float"],
+    "split_weights<short>": ["bf16", "short"],
+    "split_weights<signedchar>": ["bf16"],
+}
+WIDE_PRECISIONS = {"float": "float", "master_weights<bf16>": "bf16", "master_weights<fp16>": "fp16"}
 ELEMENT = r"float|bf16|fp16"
 
 INSTRUCTION = re.compile(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)\s+([^;]*);", re.MULTILINE)
@@ -38,19 +47,21 @@ def kernels_in(ptx: str) -> dict[str, list[Instruction]]:
     }
 
 
-def update_of(name: str) -> tuple[str, str, str] | None:
-    """The rule, and the types of the working weights and of the gradient."""
-    pattern = rf"update_body<(\w+),policy<(?:master_weights<)?({ELEMENT})>?,({ELEMENT}),"
-    found = re.search(pattern, name)
-    return (found[1], found[2], found[3]) if found else None
+def update_of(name: str) -> tuple[str, str, str, str] | None:
+    """The rule, and the storages of the weights, the gradient and the states."""
+    found = re.search(r"update_body<(\w+),policy<(\w+(?:<\w+>)?),(\w+),(\w+)>", name)
+    return (found[1], found[2], found[3], found[4]) if found else None
 
 
 def arrays_of(name: str) -> tuple[list[str], list[str]] | None:
-    """The element types of the arrays that a kernel reads, and of those that it writes."""
+    """The element types of the arrays that a kernel reads, and of those that it writes. Arrays of
+    single bytes move 8 at a time, and are left out."""
     if update := update_of(name):
-        rule, working, gradient = update
-        both = ["float"] * (1 + STATE_COUNTS[rule])
-        return [*both, gradient], both if working == "float" else [*both, working]
+        rule, weights, gradient, state = update
+        states = [] if state == "moment_block" else [state] * STATE_COUNTS[rule]
+        read = WEIGHTS_READ[weights]
+        written_only = ["half"] if weights.startswith("master_weights") else []
+        return [*read, *states, gradient], [*read, *states, *written_only]
     if found := re.search(rf"norm_body<({ELEMENT}),", name):
         return [found[1]], []
     if found := re.search(rf"(?:convert|average)_elements<({ELEMENT}),({ELEMENT})>", name):
@@ -95,8 +106,14 @@ def check(file: Path) -> bool:
     faults += [
         f"there is no kernel for {rule} on {weights}"
         for rule in STATE_COUNTS
-        for weights in WEIGHTS
-        if (rule, weights, weights) not in updates
+        for weights, gradient in WIDE_PRECISIONS.items()
+        if (rule, weights, gradient, "float") not in updates
+    ]
+    storages = {storage for update in updates if update for storage in update}
+    faults += [
+        f"there is no kernel on {storage}"
+        for storage in (*WEIGHTS_READ, "moment_block")
+        if storage not in storages
     ]
     for line in faults or [f"{len(kernels)} kernels, with 128-bit accesses and exact rounding"]:
         print(f"{file.name}: {line}")

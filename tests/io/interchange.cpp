@@ -1,6 +1,6 @@
 // interchange SOURCE FOLDER [NAME EXTENTS]...: three ranks load these tensors from SOURCE and
 // export them to FOLDER in each type. Then they take an AdamW step on gradients of 1, and save
-// there.
+// there. A second checkpoint is from one more step in compact, and a third is that one in fp32.
 
 #include <cstddef>
 #include <exception>
@@ -39,6 +39,19 @@ int main(int argc, char** argv) try {
     test::save(*self.held, folder);
     return test::outcome{};
   });
+  run.gradient = nullptr;
+  for (const ss::precision_id precision : {ss::precision_id::compact, ss::precision_id::fp32}) {
+    run.how.precision = precision;
+    const std::string latest = test::latest_in(folder);
+    test::train(run, [&](test::trainer& self) {
+      test::load(*self.held, latest);
+      if (precision == ss::precision_id::compact) {
+        self.iterate();
+      }
+      test::save(*self.held, folder);
+      return test::outcome{};
+    });
+  }
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -47,6 +47,19 @@ def write_sharded(model: Tensors, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def from_fp24(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.pad(rows, ((0, 0), (1, 0))).view(np.float32).ravel()
+
+
+def from_moment_blocks(rows: NDArray[np.uint8], array: str) -> NDArray[np.float32]:
+    scales, codes = rows[:, :8].copy().view(np.float32), rows[:, 40:].astype(np.int32)
+    ratio = np.where(codes > 0, (1 + (codes + 1) % 8 / 8) * 2.0 ** ((codes + 1) // 8 - 32), 0)
+    variance: NDArray[np.float32] = ratio.astype(np.float32) * scales[:, 1:]
+    root = ((variance.view(np.uint32) >> 1) + 0x1FC00000).view(np.float32)
+    momentum: NDArray[np.float32] = rows[:, 8:40].view(np.int8) * scales[:, :1] * root
+    return (momentum if array == "state0" else variance).ravel()
+
+
 def read_checkpoint(folder: Path, array: str) -> Tensors:
     text = (folder / "manifest.json").read_bytes()
     manifest = json.loads(text)
@@ -58,7 +71,9 @@ def read_checkpoint(folder: Path, array: str) -> Tensors:
         assert len(data) == file["bytes"]
         assert [xxhash.xxh3_64_hexdigest(each) for each in stretches] == file["checksums"]
 
-    parts = [load_file(folder / f"{array}-{p:05}.safetensors") for p in range(manifest["parts"])]
+    in_blocks = array != "weights" and manifest["states_type"] == "moment_block"
+    stem = "moments" if in_blocks else array
+    parts = [load_file(folder / f"{stem}-{p:05}.safetensors") for p in range(manifest["parts"])]
     tensors = {}
     for name, tensor in manifest["tensors"].items():
         values = np.empty(np.prod(tensor["shape"], dtype=int), np.float32)
@@ -66,7 +81,10 @@ def read_checkpoint(folder: Path, array: str) -> Tensors:
             begin = max(0, p * tensor["part_size"] - tensor["offset"])
             end = min(values.size, (p + 1) * tensor["part_size"] - tensor["offset"])
             if begin < end:
-                values[begin:end] = part.pop(f"{name}[{begin}:{end}]")
+                entry = part.pop(f"{name}[{begin}:{end}]")
+                if in_blocks:
+                    entry = from_moment_blocks(entry, array)[: end - begin]
+                values[begin:end] = from_fp24(entry) if entry.dtype == np.uint8 else entry
         tensors[name] = values.reshape(tensor["shape"])
     assert not any(parts), "something is stored twice"
     return tensors
@@ -100,6 +118,11 @@ def main() -> None:
             for array, value in (("state0", 0.5), ("state1", 0.25)):
                 moment = {name: np.full_like(tensor, value) for name, tensor in masters.items()}
                 check_same(read_checkpoint(checkpoint, array), moment, array)
+
+            compact = Path(output) / "checkpoint-000002-step-2"
+            widened = Path(output) / "checkpoint-000003-step-2"
+            for array in ("weights", "state0", "state1"):
+                check_same(read_checkpoint(compact, array), read_checkpoint(widened, array), array)
         print(f"{write.__name__}: the same bits")
 
 

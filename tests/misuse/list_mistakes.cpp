@@ -13,8 +13,10 @@ void mistakes(std::span<float> f, std::span<double> doubles, std::span<ss::bf16>
 
   // error: wrong number of states
   list.add(f, f, f);
-  // error: pass each state as a writable std::span<float>
+  // error: pass each state as a writable std::span of float or bf16
   list.add(f, f, f, doubles);
+  // error: pass all states in one storage, and to a list in its precision
+  list.add(f, f, half, half);
   // error: pass
   list.add(ss::master_weights{half, f}, half, f, f);
   // error: pass

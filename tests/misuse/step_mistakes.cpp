@@ -8,25 +8,25 @@
 namespace ss = shardstep;
 
 void mistakes(std::span<float> f, std::span<const float> constant, std::span<double> doubles,
-              std::span<ss::bf16> half, std::vector<float>& vector) {
+              std::span<ss::bf16> half, std::span<ss::moment_block> blocks,
+              std::vector<float>& vector) {
   const ss::cpu<> device;
   const ss::step_context first{.step = 1};
 
   ss::step(device, ss::adamw{}, first, f, constant, f, f);
   ss::step(device, ss::lion{}, first, ss::master_weights{half, f}, half, f);
+  ss::step(device, ss::adamw{}, first, half, f, blocks);
 
   // error: pass a device first
   ss::step(ss::adamw{}, device, first, f, f, f, f);
   // error: pass a rule second
   ss::step(device, 1e-3, first, f, f, f, f);
 
-  // error: pass weights as a writable std::span<float>
+  // error: pass weights as a writable std::span of float, bf16 or fp16
   ss::step(device, ss::adamw{}, first, constant, f, f, f);
-  // error: pass weights as a writable std::span<float>
+  // error: pass weights as a writable std::span of float, bf16 or fp16
   ss::step(device, ss::adamw{}, first, vector, f, f, f);
-  // error: pass weights as a writable std::span<float>, or as master_weights
-  ss::step(device, ss::adamw{}, first, half, half, f, f);
-  // error: pass weights as a writable std::span<float>
+  // error: pass weights as a writable std::span of float, bf16 or fp16
   ss::step(device, ss::adamw{}, first, doubles, doubles, doubles, doubles);
 
   // error: pass the gradient as a std::span of float, bf16 or fp16
@@ -38,10 +38,16 @@ void mistakes(std::span<float> f, std::span<const float> constant, std::span<dou
   ss::step(device, ss::adamw{}, first, f, f, f);
   // error: wrong number of states
   ss::step(device, ss::lion{}, first, f, f, f, f);
-  // error: pass each state as a writable std::span<float>
+  // error: pass each state as a writable std::span of float or bf16
   ss::step(device, ss::adamw{}, first, f, f, f, constant);
-  // error: pass each state as a writable std::span<float>
-  ss::step(device, ss::lion{}, first, f, f, half);
+  // error: pass each state as a writable std::span of float or bf16
+  ss::step(device, ss::lion{}, first, f, f, std::span<ss::fp16>{});
+  // error: pass all states in one storage
+  ss::step(device, ss::adamw{}, first, f, f, f, half);
+  // error: wrong number of states
+  ss::step(device, ss::adamw{}, first, f, f, blocks, blocks);
+  // error: moment_block is for Adam
+  ss::step(device, ss::lion{}, first, f, f, blocks);
 
   // error: pass a std::span of float, bf16 or fp16, or a tensor_list
   static_cast<void>(ss::grad_norm(device, vector));

@@ -63,9 +63,7 @@ job job_at(int stage, int ranks, ss::precision_id precision) {
 
 ss::job_shape shape_of(const job& run) {
   const auto bytes = [&]<class Rule>(const Rule& /*rule*/) {
-    return run.how.precision == ss::precision_id::fp32
-               ? ss::parameter_bytes::of<Rule, ss::precision::fp32>()
-               : ss::parameter_bytes::of<Rule, ss::precision::mixed_bf16>();
+    return ss::parameter_bytes::of(run.how.precision, Rule::state_count);
   };
   return {std::visit(bytes, run.how.rule), ss::zero_stage{run.how.stage}, run.ranks, false,
           run.how.options};
@@ -74,9 +72,9 @@ ss::job_shape shape_of(const job& run) {
 std::string name_of(const job& run) {
   std::ostringstream text;
   text << std::visit([]<class Rule>(const Rule&) { return Rule::name; }, run.how.rule) << " in "
-       << std::array{"fp32", "bf16", "fp16"}.at(static_cast<std::size_t>(run.how.precision))
-       << " at stage " << run.how.stage << " on " << run.ranks << " ranks of " << run.how.threads
-       << " threads, with up to " << run.how.options.max_micro_batches << " micro-batches";
+       << ss::name_of(run.how.precision) << " at stage " << run.how.stage << " on " << run.ranks
+       << " ranks of " << run.how.threads << " threads, with up to "
+       << run.how.options.max_micro_batches << " micro-batches";
   return text.str();
 }
 
@@ -130,7 +128,7 @@ float rounded(ss::precision_id precision, float value) {
     return value;
   }
   const half_reference& half =
-      half_reference::of(precision == ss::precision_id::mixed_bf16 ? format::bf16 : format::fp16);
+      half_reference::of(precision == ss::precision_id::mixed_fp16 ? format::fp16 : format::bf16);
   return half.widen(half.narrow(value));
 }
 

@@ -15,8 +15,11 @@
 namespace test {
 
 inline constexpr std::array all_stages{0, 1, 2, 3};
+/// With Adam, the first three take 16 bytes for a parameter, and the lean ones fewer.
 inline constexpr std::array all_precisions{ss::precision_id::fp32, ss::precision_id::mixed_bf16,
                                            ss::precision_id::mixed_fp16};
+inline constexpr std::array lean_precisions{ss::precision_id::split, ss::precision_id::pure_bf16,
+                                            ss::precision_id::compact};
 
 /// Each rule with every term in play, and an eps that keeps rounding errors from growing.
 inline constexpr std::array<ss::any_rule, 4> busy_rules{

@@ -37,6 +37,21 @@ inline constexpr std::uint32_t float_infinity_bits = 0x7f80'0000U;
 inline constexpr float smallest_normal_float = 0x1p-126F;
 inline constexpr float largest_float = 0x1.fffffep127F;
 
+/// The same bits, but a NaN has its highest bit of fraction set, so that cutting off others leaves
+/// a NaN.
+SHARDSTEP_INLINE constexpr std::uint32_t quieted(std::uint32_t bits) {
+  return (bits & float_magnitude_mask) > float_infinity_bits ? bits | 0x0040'0000U : bits;
+}
+
+/// a / b, correctly rounded whatever nvcc's -prec-div says.
+SHARDSTEP_INLINE float exact_quotient(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  return __fdiv_rn(a, b);
+#else
+  return a / b;
+#endif
+}
+
 /// Whether `value` is within a float's range. Comparing bits, out of the optimiser's sight, makes
 /// this hold under -ffast-math and in any rounding mode, where std::isfinite of a cast does not.
 inline bool is_finite_float(double value) {

@@ -27,7 +27,7 @@ class bf16 {
     // Rounding could carry a NaN into infinity or the sign, so a NaN is truncated and made quiet.
     const bool is_nan = (bits & detail::float_magnitude_mask) > detail::float_infinity_bits;
     const std::uint32_t rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
-    return static_cast<std::uint16_t>((is_nan ? bits | 0x0040'0000U : rounded) >> 16U);
+    return static_cast<std::uint16_t>((is_nan ? detail::quieted(bits) : rounded) >> 16U);
   }
 
   std::uint16_t bits_;

@@ -5,6 +5,7 @@
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/element.hpp>
+#include <shardstep/core/words.hpp>
 
 namespace shardstep {
 namespace detail {
@@ -54,6 +55,13 @@ class lanes {
     requires can_stream
   {
     Ops::fence();
+  }
+
+  /// For storages, which take floats apart.
+  using bits_type = words<Ops>;
+  [[nodiscard]] SHARDSTEP_INLINE bits_type bits() const { return bits_type(Ops::to_bits(value_)); }
+  SHARDSTEP_INLINE static lanes from_bits(bits_type bits) {
+    return wrap(Ops::from_bits(bits.value()));
   }
 
   /// Adds the upper half of the lanes to the lower half until one is left.

@@ -2,22 +2,28 @@
 
 #if defined(__AVX512F__)
 
+#include <cstdint>
+#include <type_traits>
+
 #include <immintrin.h>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/element.hpp>
 #include <shardstep/core/half.hpp>
+#include <shardstep/core/words.hpp>
 #include <shardstep/cpu/avx2.hpp>
 #include <shardstep/cpu/xsimd_ops.hpp>
 
 namespace shardstep::detail {
+
+using sixteen_words = std::uint32_t __attribute__((vector_size(64)));
 
 /// Sixteen lanes, with AVX-512F alone. The AVX512_BF16 conversion is of no use: it flushes
 /// subnormals, so its bits differ from every other ISA's.
 ///
 /// Intrinsics are called with a full zeroing mask, which compiles to the unmasked instruction. The
 /// unmasked ones make GCC 12 report an uninitialised value in the user's build (GCC bug 105593).
-struct avx512_ops : xsimd_ops<xsimd::avx512f> {
+struct avx512_ops : xsimd_ops<xsimd::avx512f, sixteen_words> {
   using xsimd_ops::load;
   using xsimd_ops::store;
 
@@ -48,6 +54,36 @@ struct avx512_ops : xsimd_ops<xsimd::avx512f> {
     return sum_eight_by_halves(
         _mm256_add_ps(_mm256_castpd_ps(_mm512_maskz_extractf64x4_pd(0xf, pairs, 0)),
                       _mm256_castpd_ps(_mm512_maskz_extractf64x4_pd(0xf, pairs, 1))));
+  }
+
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static integers load_integers(const void* from) {
+    __m512i wide;
+    if constexpr (sizeof(T) == 2) {
+      wide = std::is_signed_v<T> ? _mm512_maskz_cvtepi16_epi32(all, load_halves(from))
+                                 : _mm512_maskz_cvtepu16_epi32(all, load_halves(from));
+    } else {
+      const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i_u*>(from));
+      wide = std::is_signed_v<T> ? _mm512_maskz_cvtepi8_epi32(all, bytes)
+                                 : _mm512_maskz_cvtepu8_epi32(all, bytes);
+    }
+    return {word_vector(wide)};
+  }
+
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static void store_integers(void* to, integers value) {
+    const auto wide = __m512i(value.at[0]);
+    if constexpr (sizeof(T) == 2) {
+      _mm256_storeu_si256(static_cast<__m256i_u*>(to), _mm512_maskz_cvtepi32_epi16(all, wide));
+    } else {
+      _mm_storeu_si128(static_cast<__m128i_u*>(to), _mm512_maskz_cvtepi32_epi8(all, wide));
+    }
+  }
+
+  SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
+    const auto wide = __m512i(value.at[0]);
+    return largest_of_eight(_mm256_max_epu32(_mm512_maskz_extracti64x4_epi64(0xf, wide, 0),
+                                             _mm512_maskz_extracti64x4_epi64(0xf, wide, 1)));
   }
 
  private:

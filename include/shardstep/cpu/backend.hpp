@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <memory_resource>
 #include <mutex>
 #include <span>
 #include <type_traits>
@@ -31,13 +32,24 @@ template <class Isa>
 struct backend<cpu<Isa>> {
   using device_type = cpu<Isa>;
 
+  /// A table where the device's kernels can read it.
+  template <class Precision, std::size_t StateCount>
+  using placed_table = tensor_table<Precision, StateCount>;
+  template <class Table>
+  static Table place(const device_type& /*device*/, Table table,
+                     std::pmr::memory_resource* /*memory*/) {
+    return table;
+  }
+
   template <class Rule, class Precision>
   static void update(const device_type& device, const Rule& rule, const step_context& context,
                      const tensor_view<Precision, Rule::state_count>& tensor, std::size_t size) {
     const auto kernel = update_kernel_for<Rule, Precision>(device);
     in_parallel(device, size, [&](part share) {
-      kernel({rule.at_step(context.step), static_cast<float>(context.grad_scale), tensor,
-              share.of(size), size >= elements_beyond_cache});
+      kernel({{rule.at_step(context.step), static_cast<float>(context.grad_scale), key_of(context)},
+              tensor,
+              share.of(size),
+              size >= elements_beyond_cache});
     });
   }
 
@@ -156,7 +168,10 @@ struct backend<cpu<Isa>> {
         update = with_factors(rule, factors).at_step(context.step);
       }
       const bool last = index + 1 == table.entries.size();
-      kernel({update, static_cast<float>(context.grad_scale), entry.view, range, beyond_cache,
+      kernel({{update, static_cast<float>(context.grad_scale), key_of(context, entry.origin)},
+              entry.view,
+              range,
+              beyond_cache,
               last ? nullptr : &table.entries[index + 1].view,
               last ? 0 : blocks.spans()[index + 1].size()});
     });

@@ -44,6 +44,9 @@ using far_prefetch = prefetch<2, 512>;
 /// For a long stretch, which the hardware already brings near.
 using near_prefetch = prefetch<1, 256>;
 
+/// For arrays of one or two bytes an element.
+using narrow_prefetch = prefetch<1, 512>;
+
 /// For a pass that only reads: a page ahead, since Intel's own prefetcher stops at the end of one.
 template <class T>
 using page_prefetch = prefetch<1, 4096 / sizeof(T)>;

@@ -16,8 +16,7 @@ namespace shardstep::detail {
 /// A stretch of one tensor to update, and how.
 template <class Rule, class Precision>
 struct update_task {
-  update_of<Rule> update;
-  float grad_scale;
+  tensor_step<update_of<Rule>> step;
   tensor_view<Precision, Rule::state_count> tensor;
   index_range range;
   /// Whether the whole call is too large for the cache.

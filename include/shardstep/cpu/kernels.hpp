@@ -12,6 +12,7 @@
 #include <shardstep/cpu/cache.hpp>
 #include <shardstep/cpu/isa.hpp>
 #include <shardstep/cpu/kernel_declarations.hpp>
+#include <shardstep/storage/precision.hpp>
 
 #if !defined(__CUDACC__)
 #include <shardstep/cpu/avx2.hpp>
@@ -60,22 +61,22 @@ template <class Lane, class Task>
 SHARDSTEP_INLINE void update_line(const Task& task, std::size_t i, bool deferring) {
   SHARDSTEP_DETAIL_UNROLL
   for (std::size_t offset = 0; offset < floats_per_line; offset += Lane::width) {
-    task.tensor.template apply<Lane>(task.update, task.grad_scale, i + offset, deferring);
+    task.tensor.template apply<Lane>(task.step, i + offset, deferring);
   }
 }
 
 /// Updates a line of floats at a time from `i`, and returns where less than one is left. It
 /// prefetches on into the next tensor, which the hardware cannot foresee, and that saves a list of
 /// small ones 10% to 30%.
-template <class Lane, class Task>
-SHARDSTEP_INLINE std::size_t update_short_stretch(const Task& task, std::size_t i) {
+template <class Lane, class Prefetch, class Task>
+SHARDSTEP_INLINE std::size_t update_lines(const Task& task, std::size_t i) {
   const std::size_t end = task.range.end;
-  const std::size_t distance = end - i < far_prefetch::distance ? end - i : far_prefetch::distance;
+  const std::size_t distance = end - i < Prefetch::distance ? end - i : Prefetch::distance;
   for (; i + floats_per_line <= end; i += floats_per_line) {
     if (const std::size_t ahead = i + distance; ahead < end) {
-      task.tensor.for_each_array(ahead, far_prefetch{});
+      task.tensor.for_each_array(ahead, Prefetch{});
     } else if (ahead - end < task.next_size) {
-      task.next->for_each_array(ahead - end, far_prefetch{});
+      task.next->for_each_array(ahead - end, Prefetch{});
     }
     update_line<Lane>(task, i, false);
   }
@@ -101,7 +102,7 @@ SHARDSTEP_INLINE std::size_t update_long_stretch(const Task& task, std::size_t i
   constexpr std::size_t lag = 8 * floats_per_line;
   if constexpr (streaming) {
     for (; i < task.range.end && !starts_cache_line(task.tensor.weights.write_only() + i); ++i) {
-      task.tensor.template apply<scalar_lane<Isa>>(task.update, task.grad_scale, i);
+      task.tensor.template apply<scalar_lane<Isa>>(task.step, i);
     }
   }
   [[maybe_unused]] std::size_t streamed = i;  // NOLINT(misc-const-correctness): if streaming
@@ -124,21 +125,65 @@ SHARDSTEP_INLINE std::size_t update_long_stretch(const Task& task, std::size_t i
   return i;
 }
 
+/// For storages that only move floats, and so are bound by memory: a loop for each situation.
+template <class Isa, class Task>
+SHARDSTEP_INLINE void update_floats(const Task& task) {
+  std::size_t begin = task.range.begin;
+  if (task.beyond_cache) {
+    begin = task.range.end - begin >= long_stretch
+                ? update_long_stretch<Isa>(task, begin)
+                : update_lines<vector_lane<Isa>, far_prefetch>(task, begin);
+  }
+  for_each_lane<Isa>(begin, task.range.end, [&]<class Lane>(std::size_t i) {
+    task.tensor.template apply<Lane>(task.step, i);
+  });
+}
+
+/// For storages that take floats apart, and for scalar code. Arithmetic counts as much as memory
+/// there, so one loop serves, and compiles in a third of the time.
+template <class Isa, class Task>
+SHARDSTEP_INLINE void update_elements(const Task& task) {
+  std::size_t i = task.range.begin;
+  if constexpr (vector_lane<Isa>::width > 1) {
+    i = update_lines<vector_lane<Isa>, narrow_prefetch>(task, i);
+  }
+  for (; i < task.range.end; ++i) {
+    task.tensor.template apply<scalar_lane<Isa>>(task.step, i);
+  }
+}
+
+/// For states in blocks.
+template <class Isa, class Task>
+SHARDSTEP_INLINE void update_blocks(const Task& task) {
+  constexpr std::size_t batch = 8 * moment_block::size;
+  const std::size_t end = task.range.end;
+  const std::size_t whole = end - (end - task.range.begin) % moment_block::size;
+  for (std::size_t i = task.range.begin; i < whole; i += batch) {
+    if (const std::size_t ahead = i + narrow_prefetch::distance; ahead + batch <= end) {
+      for (std::size_t offset = 0; offset < batch; offset += floats_per_line) {
+        task.tensor.for_each_array(ahead + offset, narrow_prefetch{});
+      }
+    }
+    task.tensor.template apply_to_blocks<vector_lane<Isa>, batch>(
+        task.step, i, whole - i < batch ? whole - i : batch);
+  }
+  task.tensor.template apply_to_blocks<scalar_lane<Isa>, moment_block::size>(task.step, whole,
+                                                                             end - whole);
+}
+
 inline namespace list_this_rule_and_precision_in_shardstep_add_kernels {
 
 template <class Isa, class Rule, class Precision>
 void update_kernel(const update_task<Rule, Precision>& task) {
   // A copy cannot alias the buffers, so its coefficients and pointers stay in registers.
   const update_task<Rule, Precision> local = task;
-  std::size_t begin = local.range.begin;
-  if (local.beyond_cache) {
-    begin = local.range.end - begin >= long_stretch
-                ? update_long_stretch<Isa>(local, begin)
-                : update_short_stretch<vector_lane<Isa>>(local, begin);
+  if constexpr (decltype(local.tensor)::in_blocks) {
+    update_blocks<Isa>(local);
+  } else if constexpr (keeps_floats<Precision> && vector_lane<Isa>::width > 1) {
+    update_floats<Isa>(local);
+  } else {
+    update_elements<Isa>(local);
   }
-  for_each_lane<Isa>(begin, local.range.end, [&]<class Lane>(std::size_t i) {
-    local.tensor.template apply<Lane>(local.update, local.grad_scale, i);
-  });
 }
 
 }  // namespace list_this_rule_and_precision_in_shardstep_add_kernels

@@ -2,16 +2,22 @@
 
 #if defined(__aarch64__)
 
+#include <cstdint>
+#include <type_traits>
+
 #include <arm_neon.h>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/half.hpp>
+#include <shardstep/core/words.hpp>
 #include <shardstep/cpu/xsimd_ops.hpp>
 
 namespace shardstep::detail {
 
+using four_words = std::uint32_t __attribute__((vector_size(16)));
+
 /// Four lanes, with what every AArch64 CPU has.
-struct neon_ops : xsimd_ops<xsimd::neon64> {
+struct neon_ops : xsimd_ops<xsimd::neon64, four_words> {
   using xsimd_ops::load;
   using xsimd_ops::store;
 
@@ -42,6 +48,37 @@ struct neon_ops : xsimd_ops<xsimd::neon64> {
 
   SHARDSTEP_INLINE static float sum_by_halves(native value) {
     return vpadds_f32(vadd_f32(vget_low_f32(value), vget_high_f32(value)));
+  }
+
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static integers load_integers(const void* from) {
+    uint16x4_t halves;
+    if constexpr (sizeof(T) == 2) {
+      halves = load_halves(from);
+    } else {
+      std::uint32_t four = 0;
+      __builtin_memcpy(&four, from, sizeof four);
+      halves = std::is_signed_v<T> ? vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))))
+                                   : vget_low_u16(vmovl_u8(vcreate_u8(four)));
+    }
+    return {std::is_signed_v<T> ? word_vector(vmovl_s16(vreinterpret_s16_u16(halves)))
+                                : word_vector(vmovl_u16(halves))};
+  }
+
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static void store_integers(void* to, integers value) {
+    const uint16x4_t halves = vmovn_u32(uint32x4_t(value.at[0]));
+    if constexpr (sizeof(T) == 2) {
+      store_halves(to, halves);
+    } else {
+      const std::uint32_t four =
+          vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0);
+      __builtin_memcpy(to, &four, sizeof four);
+    }
+  }
+
+  SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
+    return vmaxvq_u32(uint32x4_t(value.at[0]));
   }
 
  private:

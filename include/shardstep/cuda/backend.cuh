@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <memory>
+#include <memory_resource>
 #include <span>
 
 #include <shardstep/core/average.hpp>
 #include <shardstep/core/squared_norm.hpp>
 #include <shardstep/cuda/check.cuh>
 #include <shardstep/cuda/device.cuh>
+#include <shardstep/cuda/device_table.cuh>
 #include <shardstep/cuda/memory.cuh>
 #include <shardstep/cuda/norm_kernel.cuh>
 #include <shardstep/cuda/transfer_kernels.cuh>
@@ -35,19 +37,25 @@ squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
   return squared_norm(sum);
 }
 
-template <class Precision, std::size_t StateCount>
-void check_reachable(const tensor_view<Precision, StateCount>& tensor) {
-  for (const void* array : arrays_of(tensor).at) {
-    if (array != nullptr) {
-      check_reachable(array);
-    }
-  }
-}
-
 /// Everything but `sum_squares`, which returns a value, only queues work.
 template <>
 struct backend<cuda> {
   using device_type = cuda;
+
+  template <class Precision, std::size_t StateCount>
+  using placed_table = device_table<Precision, StateCount>;
+  template <class Precision, std::size_t StateCount>
+  static placed_table<Precision, StateCount> place(const cuda& device,
+                                                   const tensor_table<Precision, StateCount>& table,
+                                                   std::pmr::memory_resource* memory) {
+    return {device, table, memory};
+  }
+
+  template <class Rule, class Precision>
+  static void update(const cuda& device, const Rule& rule, const step_context& context,
+                     const device_table<Precision, Rule::state_count>& table) {
+    launch_update<Precision>(device.stream, rule, table.tensors(), host_schedule{context});
+  }
 
   template <class Rule, class Precision>
   static void update(const cuda& device, const Rule& rule, const step_context& context,
@@ -57,7 +65,7 @@ struct backend<cuda> {
       check_reachable(tensor);
     }
     launch_update<Precision>(device.stream, rule, one_tensor<entry>::of({tensor, {}}, size),
-                             host_schedule{context.step, context.grad_scale});
+                             host_schedule{context});
   }
 
   template <class Rule, class Precision, std::size_t StateCount, class... Part>

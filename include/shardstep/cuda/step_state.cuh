@@ -15,6 +15,7 @@ namespace detail {
 struct resident_state {
   step_control control;
   float loss_scale;
+  std::uint64_t rounding_seed;
   double lr_factor = 1.0;
   exact_sum squares{};
   step_decision decision{};
@@ -45,8 +46,9 @@ struct resident_schedule {
   const resident_state* state;
 
   [[nodiscard]] SHARDSTEP_INLINE bool skipped() const { return state->decision.skipped; }
-  [[nodiscard]] SHARDSTEP_INLINE std::int64_t step() const { return state->decision.step; }
-  [[nodiscard]] SHARDSTEP_INLINE double grad_scale() const { return state->decision.grad_scale; }
+  [[nodiscard]] SHARDSTEP_INLINE step_context context() const {
+    return {state->decision.step, state->decision.grad_scale, state->rounding_seed};
+  }
   [[nodiscard]] SHARDSTEP_INLINE double lr_factor() const { return state->lr_factor; }
 };
 
@@ -58,6 +60,8 @@ struct cuda_step_options {
   loss_scaling loss_scale = loss_scaling::fixed(1.0);
   /// Updates made before this state existed, as when resuming.
   std::int64_t steps_taken = 0;
+  /// The `step_context::seed` of every step.
+  std::uint64_t rounding_seed = 0;
   /// Borrowed device memory for the state; null takes cudaMalloc.
   std::pmr::memory_resource* memory = nullptr;
 };
@@ -76,6 +80,7 @@ class cuda_step_state {
     const detail::resident_state initial{
         .control = {options.max_grad_norm, scaler, options.steps_taken},
         .loss_scale = static_cast<float>(scaler.scale()),
+        .rounding_seed = options.rounding_seed,
         .decision = {.step = options.steps_taken, .loss_scale = scaler.scale()}};
     state_ = {1, options.memory != nullptr ? options.memory : default_memory(device)};
     detail::copy_now(device.stream, &initial, state_.data(), 1);
@@ -113,11 +118,11 @@ void step(const cuda& device, const Rule& rule, cuda_step_state& state,
   detail::check_rule(rule, largest_factors_of(tensors));
   detail::check_non_negative("the step", "grad_scale", options.grad_scale);
   detail::resident_state* on_device = resident(state);
-  detail::launch_norm<typename Precision::gradient>(device.stream, tensors_of(tensors),
+  detail::launch_norm<typename Precision::gradient>(device.stream, table_of(tensors).tensors(),
                                                     &on_device->squares);
   detail::launch(device.stream, 1, detail::decide_body{on_device, options.grad_scale});
-  detail::launch_update<Precision>(device.stream, rule, tensors_of(tensors),
-                                   detail::resident_schedule{on_device});
+  detail::launch_update<detail::precision_for_states<Precision, Rule::state_count>>(
+      device.stream, rule, table_of(tensors).tensors(), detail::resident_schedule{on_device});
 }
 
 }  // namespace shardstep

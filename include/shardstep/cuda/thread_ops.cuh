@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -33,13 +34,19 @@ SHARDSTEP_INLINE void store_whole(gpu_word* to, gpu_word word) {
 #endif
 }
 
+/// The same for eight values of one byte.
+struct __attribute__((aligned(access_bytes / 2), may_alias)) gpu_half_word {
+  std::uint64_t bits;
+};
+
+SHARDSTEP_INLINE void store_whole(gpu_half_word* to, gpu_half_word word) { *to = word; }
+
 /// One GPU thread's arithmetic on one float. The intrinsics round correctly whatever -fmad,
 /// -prec-div and -prec-sqrt say.
 struct gpu_scalar_ops : scalar_ops<void> {
 #if defined(__CUDA_ARCH__)
   SHARDSTEP_INLINE static float add(float a, float b) { return __fadd_rn(a, b); }
   SHARDSTEP_INLINE static float subtract(float a, float b) { return __fsub_rn(a, b); }
-  SHARDSTEP_INLINE static float divide(float a, float b) { return __fdiv_rn(a, b); }
   SHARDSTEP_INLINE static float sqrt(float a) { return __fsqrt_rn(a); }
 #endif
 
@@ -57,8 +64,8 @@ struct gpu_scalar_ops : scalar_ops<void> {
   }
 };
 
-/// `Width` consecutive floats in one thread's registers. Memory moves 16 bytes at a time, so
-/// addresses must be multiples of 16.
+/// `Width` consecutive floats in one thread's registers. Memory moves 16 bytes at a time, or 8
+/// for 8-bit values, and addresses must be multiples of that.
 template <std::size_t Width>
 struct gpu_vector_ops {
   template <class T>
@@ -67,6 +74,7 @@ struct gpu_vector_ops {
   };
   using native = values<float>;
   using mask = values<bool>;
+  using integers = registers<std::uint32_t, Width>;
   using one = gpu_scalar_ops;
   static constexpr std::size_t width = Width;
 
@@ -76,12 +84,7 @@ struct gpu_vector_ops {
 
   template <element_type T>
   SHARDSTEP_INLINE static native load(const T* from) {
-    const auto* words = reinterpret_cast<const gpu_word*>(from);
-    packed<T> raw;
-    for (std::size_t w = 0; w < sizeof raw / sizeof(gpu_word); ++w) {
-      raw.words[w] = words[w];
-    }
-    const auto elements = __builtin_bit_cast(values<T>, raw);
+    const values<T> elements = read<T>(from);
     return each([&](std::size_t k) { return one::load(&elements.at[k]); });
   }
 
@@ -91,11 +94,32 @@ struct gpu_vector_ops {
     for (std::size_t k = 0; k < Width; ++k) {
       one::store(&elements.at[k], value.at[k]);
     }
-    const auto raw = __builtin_bit_cast(packed<T>, elements);
-    auto* words = reinterpret_cast<gpu_word*>(to);
-    for (std::size_t w = 0; w < sizeof raw / sizeof(gpu_word); ++w) {
-      store_whole(words + w, raw.words[w]);
+    write(to, elements);
+  }
+
+  SHARDSTEP_INLINE static integers to_bits(native value) {
+    return __builtin_bit_cast(integers, value);
+  }
+  SHARDSTEP_INLINE static native from_bits(integers bits) {
+    return __builtin_bit_cast(native, bits);
+  }
+
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static integers load_integers(const void* from) {
+    const values<T> elements = read<T>(from);
+    return __builtin_bit_cast(
+        integers, each([&](std::size_t k) { return static_cast<std::uint32_t>(elements.at[k]); }));
+  }
+  template <narrow_integer T>
+  SHARDSTEP_INLINE static void store_integers(void* to, integers value) {
+    write(to, each([&](std::size_t k) { return static_cast<T>(value.at[k]); }));
+  }
+  SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
+    std::uint32_t top = 0;
+    for (const std::uint32_t word : value.at) {
+      top = top < word ? word : top;
     }
+    return top;
   }
 
   SHARDSTEP_INLINE static native add(native a, native b) {
@@ -138,8 +162,28 @@ struct gpu_vector_ops {
  private:
   template <class T>
   struct packed {
-    gpu_word words[Width * sizeof(T) / access_bytes];
+    using word = std::conditional_t<Width * sizeof(T) < access_bytes, gpu_half_word, gpu_word>;
+    static constexpr std::size_t count = Width * sizeof(T) / sizeof(word);
+
+    word at[count];
   };
+
+  template <class T>
+  SHARDSTEP_INLINE static values<T> read(const void* from) {
+    packed<T> raw;
+    for (std::size_t w = 0; w < packed<T>::count; ++w) {
+      raw.at[w] = static_cast<const typename packed<T>::word*>(from)[w];
+    }
+    return __builtin_bit_cast(values<T>, raw);
+  }
+
+  template <class T>
+  SHARDSTEP_INLINE static void write(void* to, values<T> elements) {
+    const auto raw = __builtin_bit_cast(packed<T>, elements);
+    for (std::size_t w = 0; w < packed<T>::count; ++w) {
+      store_whole(static_cast<typename packed<T>::word*>(to) + w, raw.at[w]);
+    }
+  }
 
   template <class Compute>
   SHARDSTEP_INLINE static auto each(Compute compute) {
@@ -155,7 +199,7 @@ using gpu_scalar_lane = lanes<gpu_scalar_ops>;
 
 /// The fewest elements that make every access to each of these types 16 bytes wide.
 template <class... Elements>
-using gpu_vector_lane = lanes<gpu_vector_ops<((sizeof(Elements) == 2) || ...) ? 8 : 4>>;
+using gpu_vector_lane = lanes<gpu_vector_ops<((sizeof(Elements) != sizeof(float)) || ...) ? 8 : 4>>;
 
 SHARDSTEP_INLINE bool is_vector_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % access_bytes == 0;

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/cuda/block_walk.cuh>
 #include <shardstep/rules/rule.hpp>
+#include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_view.hpp>
 
 namespace shardstep::detail {
@@ -27,34 +27,34 @@ SHARDSTEP_INLINE array_starts<StateCount> arrays_of(
 
 /// A step's parameters, known on the host at launch.
 struct host_schedule {
-  std::int64_t step_number;
-  double scale;
+  step_context given;
 
   [[nodiscard]] SHARDSTEP_INLINE static bool skipped() { return false; }
-  [[nodiscard]] SHARDSTEP_INLINE std::int64_t step() const { return step_number; }
-  [[nodiscard]] SHARDSTEP_INLINE double grad_scale() const { return scale; }
+  [[nodiscard]] SHARDSTEP_INLINE step_context context() const { return given; }
   [[nodiscard]] SHARDSTEP_INLINE static double lr_factor() { return 1.0; }
 };
 
-/// The fused step over `Tensors`, whose entries have a `view` and `factors`.
+/// The fused step over `Tensors`, whose entries are those of a `tensor_table`.
 template <class Rule, class Precision, class Tensors, class Schedule>
 struct update_body {
   /// One warp prepares a tile, a thread for each block. Finding the tensor and working out its
   /// coefficients in double precision would cost more than the update if every warp did it.
   static constexpr unsigned blocks_per_tile = threads_per_warp;
 
+  using lane = gpu_vector_lane<typename Precision::working, typename Precision::gradient,
+                               typename Precision::state>;
+
   /// A block that is ready to be updated.
   struct task {
     tensor_view<Precision, Rule::state_count> view;
-    update_of<Rule> update;
-    float grad_scale;
+    tensor_step<update_of<Rule>> step;
     std::size_t start;
     unsigned size;
     bool aligned;
 
     template <class Lane>
     SHARDSTEP_INLINE void operator()(std::size_t i) const {
-      view.template apply<Lane>(update, grad_scale, i);
+      view.template apply<Lane>(step, i);
     }
   };
 
@@ -72,7 +72,6 @@ struct update_body {
 
   template <class Group>
   SHARDSTEP_INLINE void operator()(const Group& group, shared& memory) const {
-    using lane = gpu_vector_lane<typename Precision::working, typename Precision::gradient>;
     if (schedule.skipped()) {
       return;
     }
@@ -83,13 +82,43 @@ struct update_body {
           memory.tasks[thread] = prepare(first + thread);
         }
       });
+      const std::size_t left = tensors.blocks - first;
+      const auto blocks = static_cast<unsigned>(left < blocks_per_tile ? left : blocks_per_tile);
       group.each_thread([&](unsigned thread) {
-        for (unsigned b = thread / threads_per_warp;
-             b < blocks_per_tile && first + b < tensors.blocks; b += warps_per_group) {
-          const task mine = memory.tasks[b];  // A copy cannot alias the buffers.
-          walk_block<lane>(thread, mine.start, mine.size, mine.aligned, mine);
+        if constexpr (tensor_view<Precision, Rule::state_count>::in_blocks) {
+          update_moment_block(thread, memory, blocks);
+        } else {
+          update_elements(thread, memory, blocks);
         }
       });
+    }
+  }
+
+  SHARDSTEP_INLINE static void update_elements(unsigned thread, const shared& memory,
+                                               unsigned blocks) {
+    for (unsigned b = thread / threads_per_warp; b < blocks; b += warps_per_group) {
+      const task mine = memory.tasks[b];  // A copy cannot alias the buffers.
+      walk_block<lane>(thread, mine.start, mine.size, mine.aligned, mine);
+    }
+  }
+
+  /// A thread takes a whole `moment_block`, so that finding its scales needs no other thread.
+  SHARDSTEP_INLINE static void update_moment_block(unsigned thread, const shared& memory,
+                                                   unsigned blocks) {
+    constexpr unsigned size = moment_block::size;
+    constexpr unsigned per_block = block_size / size;
+    static_assert(blocks_per_tile * per_block == threads_per_group);
+    const unsigned offset = thread % per_block * size;
+    if (thread / per_block >= blocks || offset >= memory.tasks[thread / per_block].size) {
+      return;
+    }
+    const task mine = memory.tasks[thread / per_block];
+    const unsigned left = mine.size - offset;
+    if (mine.aligned && left >= size) {
+      mine.view.template apply_to_blocks<lane, size>(mine.step, mine.start + offset, size);
+    } else {
+      mine.view.template apply_to_blocks<gpu_scalar_lane, size>(mine.step, mine.start + offset,
+                                                                left < size ? left : size);
     }
   }
 
@@ -99,10 +128,11 @@ struct update_body {
     for (const void* array : arrays_of(found.tensor.view).at) {
       aligned = aligned && is_vector_aligned(array);
     }
+    const step_context context = schedule.context();
     const Rule now = with_factors(rule, {schedule.lr_factor(), 1.0});
     return {found.tensor.view,
-            with_factors(now, found.tensor.factors).at_step(schedule.step()),
-            static_cast<float>(schedule.grad_scale()),
+            {with_factors(now, found.tensor.factors).at_step(context.step),
+             static_cast<float>(context.grad_scale), key_of(context, found.tensor.origin)},
             found.start_of(block),
             found.size_of(block),
             aligned};

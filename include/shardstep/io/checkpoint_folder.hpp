@@ -78,7 +78,9 @@ inline bool is_checkpoint(const std::string& path) {
 
 inline bool is_checkpoint_file(std::string_view name) {
   const std::size_t array = name.starts_with("state") ? number_following(name, "state") + 1 : 0;
-  return name == manifest_name || name == part_file_name(array, number_following(name, "-"));
+  const std::size_t part = number_following(name, "-");
+  return name == manifest_name || name == part_file_name(array, part) ||
+         name == moments_file_name(part);
 }
 
 /// Removes our files from a checkpoint, and then its folder unless someone else has put a file

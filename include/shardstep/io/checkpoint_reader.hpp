@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -63,7 +64,7 @@ inline void verify_share(const team& members, const std::string& checkpoint, con
   const auto for_each_file = [&](auto visit) {
     for (std::size_t part = 0; part < saved.parts; ++part) {
       for (std::size_t array = 0; array < arrays; ++array) {
-        visit(*saved.files.find(part_file_name(array, part)));
+        visit(*saved.files.find(saved.file_name(array, part)));
       }
     }
   };
@@ -83,9 +84,26 @@ inline void verify_share(const team& members, const std::string& checkpoint, con
   });
 }
 
+/// The read of `target` from a part's entry for the elements `held`; empty if it is not that.
+inline std::optional<planned_read> read_from_part(const manifest& saved, std::size_t array,
+                                                  piece target, safetensors_entry entry,
+                                                  index_range held) {
+  if (array != weights_array && saved.has_moment_blocks()) {
+    if (!entry.has_rows(moment_block::count_for(held.size()), sizeof(moment_block))) {
+      return std::nullopt;
+    }
+  } else if (entry.has_rows(held.size(), stored_fp24.bytes)) {
+    entry.type = &stored_fp24;
+  } else if (entry.type == nullptr || entry.shape.size() != held.size()) {
+    return std::nullopt;
+  }
+  return plan_read(array, target, entry, held.begin);
+}
+
 /// Opens only the files that have some of this rank's slices.
 inline read_plan plan_share(const partition& split, const std::string& checkpoint,
-                            const tensor_match<stored_tensor>& match, std::size_t arrays) {
+                            const manifest& saved, const tensor_match<stored_tensor>& match,
+                            std::size_t arrays) {
   std::map<std::size_t, std::vector<piece>> wanted_from_part;
   for (const tensor_id tensor : split.layout().tensors()) {
     const auto* stored = match.found[index_of(tensor)];
@@ -100,8 +118,8 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
 
   read_plan plan;
   for (const auto& [part, pieces] : wanted_from_part) {
-    for (std::size_t array = 0; array < arrays; ++array) {
-      file_reader file(path_in(checkpoint, part_file_name(array, part)));
+    for (std::size_t array = arrays; array-- > 0;) {  // In the order that states are written in.
+      file_reader file(path_in(checkpoint, saved.file_name(array, part)));
       planned_file& planned = plan.emplace_back(planned_file{file.path(), file.stamp()});
       const by_name<safetensors_entry> entries = read_safetensors_header(file);
       for (const piece& wanted : pieces) {
@@ -111,12 +129,14 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
         }
         const index_range held = stored.elements_in(part);
         const auto entry = entries.find(part_key(name, held));
-        if (entry == entries.end() || entry->second.type == nullptr ||
-            entry->second.shape.size() != held.size()) {
+        const auto read = entry == entries.end()
+                              ? std::nullopt
+                              : read_from_part(saved, array, wanted, entry->second, held);
+        if (!read) {
           fail_damaged(file.path(), "it lacks ", in_quotes(part_key(name, held)),
                        ", so it was altered or is from another save");
         }
-        planned.reads.push_back(plan_read(array, wanted, entry->second, held.begin));
+        planned.reads.push_back(*read);
       }
     }
   }
@@ -128,7 +148,7 @@ inline read_plan verified_plan(const team& members, const std::string& checkpoin
                                const manifest& saved, const tensor_match<stored_tensor>& match,
                                std::size_t arrays) {
   read_plan plan;
-  together(members, [&] { plan = plan_share(members.split(), checkpoint, match, arrays); });
+  together(members, [&] { plan = plan_share(members.split(), checkpoint, saved, match, arrays); });
   together(members, [&] { verify_share(members, checkpoint, saved, arrays); });
   together(members, [&] {  // That took long, and another job may be removing old checkpoints.
     for (const planned_file& planned : plan) {

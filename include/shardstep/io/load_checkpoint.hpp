@@ -21,8 +21,8 @@ struct loaded_checkpoint {
   /// The optimizer's `step_count()`.
   std::int64_t step = 0;
   checkpoint_metadata metadata;
-  /// Damaged checkpoints that were passed over, and hyperparameters that are not the saved ones.
-  /// Rank 0 also prints these to standard error.
+  /// Damaged checkpoints that were passed over, hyperparameters that are not the saved ones, and
+  /// arrays that had to be rounded. Rank 0 also prints these to standard error.
   std::vector<std::string> warnings;
 };
 
@@ -67,7 +67,7 @@ inline verified_checkpoint verify_checkpoint(const optimizer_state& state,
   // Every rank has the same manifest and layout, and so the same differences.
   const tensor_match match = match_training(state, path, saved);
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
-  read_plan plan = verified_plan(members, path, saved, match, saved.rule.state_count + 1);
+  read_plan plan = verified_plan(members, path, saved, match, saved.arrays());
   loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata), {}};
   verified_checkpoint good{std::move(report), saved.progress, {}, std::move(plan)};
   const rule_summary rule = state.rule();
@@ -81,6 +81,16 @@ inline verified_checkpoint verify_checkpoint(const optimizer_state& state,
       }
     }
   }
+  const auto warn_if_rounded = [&](const char* what, std::string_view then, std::string_view now) {
+    if (then != now && now != element_name<float> &&
+        (now != stored_fp24.name || then == element_name<float>)) {
+      good.report.warnings.push_back(concat("shardstep: '", path, "' has its ", what, " in ",
+                                            excerpt(std::string{then}), "; rounding them to ",
+                                            now));
+    }
+  };
+  warn_if_rounded("weights", saved.weights_type, exact_weights_type(state));
+  warn_if_rounded("states", saved.states_type, state_storage_name(state.bytes()));
   return good;
 }
 

@@ -29,7 +29,8 @@ using checkpoint_metadata = std::map<std::string, std::string>;
 
 namespace detail {
 
-inline constexpr std::size_t checkpoint_version = 1;
+/// The version that is written. All from 1 up to it are read.
+inline constexpr long checkpoint_version = 2;
 inline constexpr std::string_view manifest_name = "manifest.json";
 
 /// Each saving rank writes one part. Element i of a tensor is in part (offset + i) / part_size.
@@ -63,6 +64,17 @@ struct manifest {
   std::size_t checksum_bytes = std::size_t{64} << 20U;
   by_name<stored_tensor> tensors{};
   by_name<stored_file> files{};
+  /// How trained tensors are stored: the name of a `stored_type`, or for states "moment_block".
+  std::string weights_type = "fp32";
+  std::string states_type = "fp32";
+
+  [[nodiscard]] bool has_moment_blocks() const { return states_type == "moment_block"; }
+
+  /// How many files a part has. Moment blocks hold both states, as one array.
+  [[nodiscard]] std::size_t arrays() const {
+    return 1 + (has_moment_blocks() ? 1 : rule.state_count);
+  }
+  [[nodiscard]] std::string file_name(std::size_t array, std::size_t part) const;
 };
 
 inline std::string padded(std::size_t number, std::size_t width) {
@@ -74,6 +86,15 @@ inline std::string padded(std::size_t number, std::size_t width) {
 inline std::string part_file_name(std::size_t array, std::size_t part) {
   return concat(array == weights_array ? "weights" : concat("state", array - 1), "-",
                 padded(part, 5), ".safetensors");
+}
+
+inline std::string moments_file_name(std::size_t part) {
+  return concat("moments-", padded(part, 5), ".safetensors");
+}
+
+inline std::string manifest::file_name(std::size_t array, std::size_t part) const {
+  return array != weights_array && has_moment_blocks() ? moments_file_name(part)
+                                                       : part_file_name(array, part);
 }
 
 /// Such as "wte[0:4096]".
@@ -123,9 +144,10 @@ inline long claimed_version(std::string_view text, const std::string& path) {
 }
 
 inline void require_known_version(long version, const std::string& path) {
-  if (std::cmp_not_equal(version, checkpoint_version)) {
-    fail<io_error>("'", path, "' has format version ", version, ", and this release reads version ",
-                   checkpoint_version, "; load it with a newer shardstep");
+  if (version < 1 || version > checkpoint_version) {
+    fail<io_error>("'", path, "' has format version ", version,
+                   ", and this release reads up to version ", checkpoint_version,
+                   "; load it with a newer shardstep");
   }
 }
 
@@ -168,6 +190,8 @@ inline std::string format_manifest(const manifest& saved) {
   append_field("format", "shardstep checkpoint");
   append_field("rule", saved.rule.name);
   append_field("states", saved.rule.state_count);
+  append_field("weights_type", saved.weights_type);
+  append_field("states_type", saved.states_type);
   append_field("hyperparameters", hyperparameters);
   append_field("step", saved.progress.steps);
   append_field("loss_scaler", scaler);
@@ -204,17 +228,17 @@ inline training_progress parse_progress(const json_view& top) {
   return progress;
 }
 
-/// Afterwards every element is in a part, and the files are exactly those that `part_file_name`
+/// Afterwards every element is in a part, and the files are exactly those that `file_name`
 /// gives. No name from the manifest is ever opened, so none can lead out of its folder.
 inline void check_consistency(const manifest& saved, const std::string& path) {
-  const std::size_t arrays = saved.rule.state_count + 1;
+  const std::size_t arrays = saved.arrays();
   if (saved.parts == 0 || saved.checksum_bytes == 0 || saved.files.size() % saved.parts != 0 ||
       saved.files.size() / saved.parts != arrays) {
     fail_damaged(path, "it lists ", saved.files.size(), " files for ", saved.parts, " parts of ",
                  arrays, " arrays, in stretches of ", saved.checksum_bytes, " bytes");
   }
   for (std::size_t number = 0; number < saved.files.size(); ++number) {
-    const std::string name = part_file_name(number / saved.parts, number % saved.parts);
+    const std::string name = saved.file_name(number / saved.parts, number % saved.parts);
     const auto file = saved.files.find(name);
     if (file == saved.files.end() || file->second.checksums.empty() ||
         file->second.checksums.size() != divide_up(file->second.bytes, saved.checksum_bytes)) {
@@ -225,6 +249,11 @@ inline void check_consistency(const manifest& saved, const std::string& path) {
     const std::size_t size = tensor.shape.size();
     if (size > 0 && (tensor.part_size == 0 || tensor.part_of(size - 1) >= saved.parts)) {
       fail_damaged(path, "tensor ", in_quotes(name), " lies outside its ", saved.parts, " parts");
+    }
+    if (saved.has_moment_blocks() &&
+        (saved.rule.state_count != 2 ||
+         (tensor.offset | tensor.part_size) % moment_block::size != 0)) {
+      fail_damaged(path, "the states of tensor ", in_quotes(name), " are not whole moment blocks");
     }
   }
 }
@@ -252,6 +281,10 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
 
   const json_view top{document, path, "the manifest"};
   saved.rule = {top["rule"].text(), top["states"].count()};
+  if (top["version"].count() >= 2) {
+    saved.weights_type = top["weights_type"].text();
+    saved.states_type = top["states_type"].text();
+  }
   top["hyperparameters"].for_each_member([&](const std::string& name, const json_view& value) {
     saved.rule.hyperparameters.push_back({name, value.number()});
   });

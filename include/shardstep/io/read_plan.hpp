@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,18 +20,24 @@ namespace shardstep::detail {
 struct planned_read {
   std::size_t array;
   piece target;
+  /// Null for moment blocks.
   const stored_type* type;
   /// Of the target's first element in the file.
   std::size_t offset;
 
-  [[nodiscard]] std::size_t end() const { return offset + target.range.size() * type->bytes; }
+  [[nodiscard]] std::size_t bytes_for(std::size_t elements) const {
+    return type != nullptr ? elements * type->bytes
+                           : moment_block::count_for(elements) * sizeof(moment_block);
+  }
+  [[nodiscard]] std::size_t end() const { return offset + bytes_for(target.range.size()); }
 };
 
 /// The read of `target` from an entry that starts at element `first` of the tensor.
 inline planned_read plan_read(std::size_t array, piece target, const safetensors_entry& entry,
                               std::size_t first) {
-  return {array, target, entry.type,
-          entry.bytes.begin + (target.range.begin - first) * entry.type->bytes};
+  planned_read read{array, target, entry.type, entry.bytes.begin};
+  read.offset += read.bytes_for(target.range.begin - first);
+  return read;
 }
 
 struct planned_file {
@@ -54,6 +61,7 @@ inline void read_into(optimizer_state& state, planned_file planned) {
             [](const planned_read& a, const planned_read& b) { return a.offset < b.offset; });
   file_reader file(planned.path);
   value_buffer buffer;
+  std::vector<moment_block> blocks;
   std::size_t run_end = 0;
   for (auto read = reads.begin(); read != reads.end(); ++read) {
     // Reads that follow each other in the file make one run, within which it pays to read ahead.
@@ -65,10 +73,17 @@ inline void read_into(optimizer_state& state, planned_file planned) {
       }
     }
     for_each_chunk(read->target.range, values_per_copy, [&](index_range part) {
-      const std::size_t skipped = (part.begin - read->target.range.begin) * read->type->bytes;
-      file.read(read->offset + skipped, buffer.bytes(part.size(), *read->type), run_end);
-      state.write_own(read->array, {read->target.tensor, part},
-                      buffer.decode(part.size(), *read->type));
+      const std::size_t offset =
+          read->offset + read->bytes_for(part.begin - read->target.range.begin);
+      const piece target{read->target.tensor, part};
+      if (read->type == nullptr) {
+        blocks.resize(moment_block::count_for(part.size()));
+        file.read(offset, as_writable_bytes(std::span{blocks}), run_end);
+        state.write_own_moments(target, blocks);
+      } else {
+        file.read(offset, buffer.bytes(part.size(), *read->type), run_end);
+        state.write_own(read->array, target, buffer.decode(part.size(), *read->type));
+      }
     });
   }
   planned.require_unchanged(file);

@@ -34,6 +34,12 @@ struct safetensors_entry {
   const stored_type* type = nullptr;
   /// From the start of the file.
   index_range bytes;
+
+  /// Whether it is so many rows of raw bytes.
+  [[nodiscard]] bool has_rows(std::size_t rows, std::size_t row_bytes) const {
+    return type == nullptr && shape == tensor_shape{rows, row_bytes} &&
+           bytes.size() == shape.size();
+  }
 };
 
 inline safetensors_entry parse_entry(const json_view& record, index_range data) {
@@ -94,10 +100,10 @@ inline by_name<safetensors_entry> read_safetensors_header(file_reader& file) {
 class safetensors_header {
  public:
   void add(const std::string& name, const stored_type& type, const tensor_shape& shape) {
-    const std::size_t begin = std::exchange(data_bytes_, data_bytes_ + shape.size() * type.bytes);
-    text_ +=
-        concat(",", json(name).dump(), R"(:{"dtype":")", type.dtype, R"(","shape":)",
-               json(shape.extents()).dump(), R"(,"data_offsets":[)", begin, ",", data_bytes_, "]}");
+    add(name, type.dtype, shape, shape.size() * type.bytes);
+  }
+  void add_rows(const std::string& name, std::size_t rows, std::size_t row_bytes) {
+    add(name, "U8", {rows, row_bytes}, rows * row_bytes);
   }
 
   [[nodiscard]] std::size_t data_bytes() const { return data_bytes_; }
@@ -116,6 +122,14 @@ class safetensors_header {
   }
 
  private:
+  void add(const std::string& name, std::string_view dtype, const tensor_shape& shape,
+           std::size_t bytes) {
+    const std::size_t begin = std::exchange(data_bytes_, data_bytes_ + bytes);
+    text_ +=
+        concat(",", json(name).dump(), R"(:{"dtype":")", dtype, R"(","shape":)",
+               json(shape.extents()).dump(), R"(,"data_offsets":[)", begin, ",", data_bytes_, "]}");
+  }
+
   // Hugging Face's transformers wants to be told that these are PyTorch's conventions.
   std::string text_ = std::string(safetensors_prefix, '\0') + R"({"__metadata__":{"format":"pt"})";
   std::size_t data_bytes_ = 0;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,8 @@ namespace detail {
 inline manifest describe_state(const optimizer_state& state, const checkpoint_metadata& metadata) {
   const placement& places = state.members().places();
   manifest described{state.rule(), state.progress(), metadata, state.members().size()};
+  described.weights_type = exact_weights_type(state);
+  described.states_type = state_storage_name(state.bytes());
   for (const tensor_id tensor : places.model.tensors()) {
     const tensor_spec& spec = places.model.tensor(tensor);
     described.tensors[spec.name] = {
@@ -41,26 +44,44 @@ inline manifest describe_state(const optimizer_state& state, const checkpoint_me
   return described;
 }
 
+/// Null for moment blocks.
+inline const stored_type* type_named(std::string_view name) {
+  return name == stored_fp24.name ? &stored_fp24 : find_stored_type(&stored_type::name, name);
+}
+
+inline void add_entry(safetensors_header& header, const std::string& key, const stored_type* type,
+                      std::size_t elements) {
+  if (type == nullptr) {
+    header.add_rows(key, moment_block::count_for(elements), sizeof(moment_block));
+  } else if (type == &stored_fp24) {
+    header.add_rows(key, elements, type->bytes);
+  } else {
+    header.add(key, *type, {elements});
+  }
+}
+
 /// Writes this rank's slices of one array, even at a stage at which it holds more.
 inline stored_file write_part(optimizer_state& state, std::size_t array, const std::string& path,
-                              std::size_t checksum_bytes) {
+                              const manifest& saved) {
   const partition& split = state.members().split();
-  const stored_type* frozen_type = find_stored_type(&stored_type::name, state.working_type());
+  const stored_type* frozen_type = type_named(state.working_type());
+  const stored_type* trained_type =
+      type_named(array == weights_array ? saved.weights_type : saved.states_type);
   std::vector<std::pair<piece, const stored_type*>> pieces;
   safetensors_header header;
   for (const tensor_id tensor : split.layout().tensors()) {
     const tensor_spec& spec = split.layout().tensor(tensor);
     const index_range mine = split.slice_of(tensor, split.rank());
     if (!mine.empty() && (array == weights_array || !spec.frozen)) {
-      pieces.emplace_back(piece{tensor, mine}, spec.frozen ? frozen_type : stored_fp32);
-      header.add(part_key(spec.name, mine), *pieces.back().second, {mine.size()});
+      pieces.emplace_back(piece{tensor, mine}, spec.frozen ? frozen_type : trained_type);
+      add_entry(header, part_key(spec.name, mine), pieces.back().second, mine.size());
     }
   }
   const std::size_t data_bytes = header.data_bytes();
   const std::string start = std::move(header).finish(path);
 
   file_writer file(path, start.size() + data_bytes);
-  stretch_checksums sums(checksum_bytes);
+  stretch_checksums sums(saved.checksum_bytes);
   const auto append = [&](std::span<const std::byte> bytes) {
     sums.add(bytes);
     file.append(bytes);
@@ -69,8 +90,14 @@ inline stored_file write_part(optimizer_state& state, std::size_t array, const s
   value_buffer buffer;
   for (const auto& mine : pieces) {
     for_each_chunk(mine.first.range, values_per_copy, [&](index_range part) {
-      state.read_own(array, {mine.first.tensor, part}, buffer.values(part.size()));
-      append(buffer.encode(part.size(), *mine.second));
+      const piece source{mine.first.tensor, part};
+      if (mine.second == nullptr) {
+        const std::vector<moment_block> blocks = state.read_own_moments(source);
+        append(as_bytes(std::span{blocks}));
+      } else {
+        state.read_own(array, source, buffer.values(part.size()));
+        append(buffer.encode(part.size(), *mine.second));
+      }
     });
   }
   file.finish();
@@ -93,7 +120,7 @@ inline void gather_files(const team& members, std::size_t array, stored_file min
   for (std::size_t part = 0; part < sizes.size() && is_first_rank(members); ++part) {
     const auto its = std::span{sums}.subspan(part * mine.checksums.size(),
                                              divide_up(sizes[part], saved.checksum_bytes));
-    saved.files[part_file_name(array, part)] = {sizes[part], {its.begin(), its.end()}};
+    saved.files[saved.file_name(array, part)] = {sizes[part], {its.begin(), its.end()}};
   }
 }
 
@@ -152,9 +179,9 @@ inline std::string save_state(optimizer_state& state, const std::string& folder,
     if (!is_present(draft_path)) {
       fail_unshared(draft_path);
     }
-    for (std::size_t array = 0; array <= saved.rule.state_count; ++array) {
-      mine.push_back(write_part(state, array, path_in(draft_path, part_file_name(array, rank)),
-                                saved.checksum_bytes));
+    for (std::size_t array = 0; array < saved.arrays(); ++array) {
+      mine.push_back(
+          write_part(state, array, path_in(draft_path, saved.file_name(array, rank)), saved));
     }
   });
   members.require_sound_files();  // What came from offload files may not have been read at all.

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 #include <string_view>
@@ -54,7 +55,23 @@ inline constexpr std::array stored_types{
     stored_type::of<float>("F32", "fp32"), stored_type::of<bf16>("BF16", "bf16"),
     stored_type::of<fp16>("F16", "fp16"), stored_type::of<double>("F64", "fp64")};
 
-inline constexpr const stored_type* stored_fp32 = stored_types.data();
+/// The upper three bytes of a float, which are all of an 8-bit `split_weights`. Only checkpoints
+/// have it, as rows of three bytes. Encoding cuts off a byte that is zero.
+inline constexpr stored_type stored_fp24{
+    "U8", "fp24", 3,
+    [](std::span<const float> values, std::byte* to) {
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        std::memcpy(to + 3 * i, reinterpret_cast<const std::byte*>(&values[i]) + 1, 3);
+      }
+    },
+    [](const std::byte* from, std::span<float> values) {
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        const auto byte = [&](std::size_t k) {
+          return std::to_integer<std::uint32_t>(from[3 * i + k]);
+        };
+        values[i] = float_from(byte(0) << 8U | byte(1) << 16U | byte(2) << 24U);
+      }
+    }};
 
 /// By either spelling; null for any other type.
 inline const stored_type* find_stored_type(std::string_view stored_type::* spelling,
@@ -64,10 +81,7 @@ inline const stored_type* find_stored_type(std::string_view stored_type::* spell
   return found == stored_types.end() ? nullptr : found;
 }
 
-/// How many values pass between an optimizer and a file at a time.
-inline constexpr std::size_t values_per_copy = std::size_t{1} << 18U;
-
-/// Holds up to `values_per_copy` values, as fp32 and as a file has them. fp32 is not copied.
+/// Holds some values, as fp32 and as a file has them. fp32 is not copied.
 class value_buffer {
  public:
   [[nodiscard]] std::span<float> values(std::size_t count) {

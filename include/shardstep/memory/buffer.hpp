@@ -8,12 +8,14 @@
 #include <shardstep/memory/allocation.hpp>
 #include <shardstep/memory/host_memory.hpp>
 #include <shardstep/steps/device.hpp>
+#include <shardstep/storage/precision.hpp>
 
 namespace shardstep {
 
 /// An array on a 64-byte boundary. It is zeroed by the same threads, in the same split, as a step
 /// over it, so that on a NUMA machine each page lies beside the thread that updates it.
-template <element_type T>
+template <class T>
+  requires element_type<T> || remainder_type<T> || state_storage<T>
 class buffer {
  public:
   buffer() = default;

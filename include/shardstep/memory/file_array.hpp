@@ -57,6 +57,20 @@ class file_array {
     });
   }
 
+  /// The same for a range of bytes and a caller's buffer, through `copy(from, to)` on spans.
+  template <class Copy>
+  void copy_out(index_range bytes, std::span<std::byte> to, Copy copy) const {
+    read<std::byte>(bytes, [&](std::size_t done, std::span<const std::byte> stretch) {
+      copy(stretch, to.subspan(done, stretch.size()));
+    });
+  }
+  template <class Copy>
+  void copy_in(std::span<const std::byte> from, index_range bytes, Copy copy) const {
+    write<std::byte>(bytes, [&](std::size_t done, std::span<std::byte> stretch) {
+      copy(from.subspan(done, stretch.size()), stretch);
+    });
+  }
+
  private:
   struct window {
     std::size_t offset;

@@ -4,11 +4,13 @@
 #include <cstddef>
 #include <memory>
 #include <memory_resource>
+#include <numeric>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include <shardstep/core/array_width.hpp>
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/memory/io_queue.hpp>
 #include <shardstep/memory/scratch_file.hpp>
@@ -18,7 +20,7 @@ namespace shardstep::detail {
 /// One of several files that hold equally many elements.
 struct file_stream {
   const scratch_file* file;
-  std::size_t element_bytes;
+  array_width width;
   bool is_read;
   bool is_written;
 };
@@ -31,19 +33,23 @@ struct file_stream {
 class file_ring {
  public:
   static constexpr std::size_t depth = 4;
-  /// A chunk of any element type then starts on an aligned byte.
-  static constexpr std::size_t granule = io_alignment / 2;
+
+  /// Chunks of a multiple of this many elements start on an aligned byte. It is a power of two.
+  static constexpr std::size_t granule_of(array_width width) {
+    return io_alignment / std::gcd(io_alignment, width.bytes) * width.elements;
+  }
 
   /// At most `wanted`, and small enough that the ring is no more than an eighth of the files.
-  static constexpr std::size_t chunk_size_for(std::size_t elements, std::size_t wanted) {
+  static constexpr std::size_t chunk_size_for(std::size_t elements, std::size_t wanted,
+                                              std::size_t granule) {
     const std::size_t most = std::min({wanted, elements / (8 * depth), std::size_t{1} << 28U});
     return std::max(granule, most / granule * granule);
   }
 
+  /// `chunk_bytes` is what one chunk takes of all files.
   static constexpr std::size_t footprint(std::size_t elements, std::size_t chunk_size,
-                                         std::size_t bytes_per_element) {
-    return io_buffer::footprint(std::min(depth, divide_up(elements, chunk_size)) * chunk_size *
-                                bytes_per_element);
+                                         std::size_t chunk_bytes) {
+    return io_buffer::footprint(std::min(depth, divide_up(elements, chunk_size)) * chunk_bytes);
   }
 
   file_ring(std::vector<file_stream> streams, std::size_t elements, std::size_t chunk_size,
@@ -51,7 +57,7 @@ class file_ring {
       : streams_(std::move(streams)),
         chunk_size_(chunk_size),
         chunks_(divide_up(elements, chunk_size)),
-        buffers_(std::min(depth, chunks_) * chunk_size * width_before(streams_.size()), memory),
+        buffers_(std::min(depth, chunks_) * bytes_before(streams_.size()), memory),
         queue_(make_io_queue(depth * streams_.size(), try_uring)) {}
 
   [[nodiscard]] std::size_t bytes() const { return buffers_.bytes(); }
@@ -63,14 +69,13 @@ class file_ring {
     return queue_->name() + (direct ? ", direct I/O" : ", through the page cache");
   }
 
-  /// Where the elements `range` of `file`, all in one chunk, are during that chunk's turn.
-  template <class T>
-  [[nodiscard]] std::span<T> staged(const scratch_file* file, index_range range) const {
+  /// Where an element of `file` is during its chunk's turn.
+  [[nodiscard]] std::byte* staged(const scratch_file* file, std::size_t element) const {
     const auto stream = std::find_if(streams_.begin(), streams_.end(),
                                      [&](const file_stream& s) { return s.file == file; });
     const std::span<std::byte> chunk =
-        buffer(range.begin / chunk_size_, static_cast<std::size_t>(stream - streams_.begin()));
-    return {reinterpret_cast<T*>(chunk.data()) + range.begin % chunk_size_, range.size()};
+        buffer(element / chunk_size_, static_cast<std::size_t>(stream - streams_.begin()));
+    return chunk.data() + stream->width.bytes_for(element % chunk_size_);
   }
 
   /// Calls `work(chunk)` for each in turn, and returns when all are written. Nothing is in flight
@@ -103,18 +108,19 @@ class file_ring {
   }
 
  private:
-  [[nodiscard]] std::size_t width_before(std::size_t stream) const {
+  /// What a chunk takes of the earlier streams.
+  [[nodiscard]] std::size_t bytes_before(std::size_t stream) const {
     std::size_t bytes = 0;
     for (const file_stream& earlier : std::span{streams_}.first(stream)) {
-      bytes += earlier.element_bytes;
+      bytes += earlier.width.bytes_for(chunk_size_);
     }
     return bytes;
   }
 
   [[nodiscard]] std::span<std::byte> buffer(std::size_t chunk, std::size_t stream) const {
-    const std::size_t before = chunk % depth * width_before(streams_.size()) + width_before(stream);
-    return buffers_.span().subspan(before * chunk_size_,
-                                   streams_[stream].element_bytes * chunk_size_);
+    return buffers_.span().subspan(
+        chunk % depth * bytes_before(streams_.size()) + bytes_before(stream),
+        streams_[stream].width.bytes_for(chunk_size_));
   }
 
   [[nodiscard]] std::size_t tag(std::size_t chunk, std::size_t stream) const {

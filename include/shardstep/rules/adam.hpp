@@ -50,6 +50,7 @@ struct adam {
 
   static constexpr std::string_view name = "adam";
   static constexpr std::size_t state_count = 2;
+  static constexpr bool keeps_moments = true;
 
   struct update {
     detail::adam_moments moments;
@@ -76,6 +77,7 @@ struct adamw {
 
   static constexpr std::string_view name = "adamw";
   static constexpr std::size_t state_count = 2;
+  static constexpr bool keeps_moments = true;
 
   struct update {
     detail::adam_moments moments;

@@ -50,6 +50,11 @@ struct tensor_factors {
 
 namespace detail {
 
+/// A rule declares `keeps_moments` if its two states are a mean of gradients and a mean of their
+/// squares, in that order. They can then be stored in a `moment_block`.
+template <class Rule>
+concept keeps_moments = Rule::state_count == 2 && requires { requires Rule::keeps_moments; };
+
 constexpr tensor_factors larger_of(tensor_factors a, tensor_factors b) {
   return {std::max(a.lr_factor, b.lr_factor), std::max(a.decay_factor, b.decay_factor)};
 }

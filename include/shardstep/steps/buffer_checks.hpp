@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -8,6 +9,7 @@
 
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/error.hpp>
+#include <shardstep/storage/moment_block.hpp>
 #include <shardstep/storage/weights.hpp>
 
 namespace shardstep::detail {
@@ -71,7 +73,16 @@ class checked_buffers {
 
   template <class Span>
   void add(std::string_view name, Span span) {
-    buffers_[count_++] = named_buffer::of(name, span);
+    named_buffer& buffer = buffers_[count_++] = named_buffer::of(name, span);
+    if constexpr (std::same_as<typename Span::value_type, moment_block>) {
+      buffer.name = "the moment blocks";
+      buffer.size = buffers_[0].size;
+      if (span.size() != moment_block::count_for(buffer.size)) {
+        fail("lengths differ: ", buffer.size, " elements in ", buffers_[0].name, " need ",
+             moment_block::count_for(buffer.size), " moment blocks, not ", span.size(),
+             "; use moment_block::count_for");
+      }
+    }
   }
 
   std::array<named_buffer, StateCount + 3> buffers_;

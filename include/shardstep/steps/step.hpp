@@ -7,6 +7,7 @@
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/buffer_checks.hpp>
 #include <shardstep/steps/device.hpp>
+#include <shardstep/steps/state_arguments.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/steps/tensor_view.hpp>
@@ -17,8 +18,8 @@ namespace detail {
 
 template <class Device, class Rule, class Weights, class Gradient, class... States>
 concept step_arguments = compute_device<Device> && update_rule<Rule> && weights_argument<Weights> &&
-                         readable_span<Gradient> && (state_argument<States> && ...) &&
-                         sizeof...(States) == Rule::state_count;
+                         readable_span<Gradient> &&
+                         states_in<Rule, typename state_storage_of<States...>::type, States...>;
 
 template <class T>
 inline constexpr bool is_tensor_list = false;
@@ -42,15 +43,17 @@ template <class Device, class Rule, class Weights, class Gradient, class... Stat
 void step(const Device& device, const Rule& rule, const step_context& context, Weights weights,
           Gradient gradient, States... states) {
   using storage = typename detail::storage_of<Weights>::type;
-  using policy = precision::policy<storage, detail::stored_t<typename Gradient::value_type>>;
+  using policy = precision::policy<storage, detail::stored_t<typename Gradient::value_type>,
+                                   typename detail::state_storage_of<States...>::type>;
 
   detail::check_rule(rule);
   detail::check_context(context);
-  const detail::checked_buffers<storage, Rule::state_count> checked(weights, gradient, states...);
+  const detail::checked_buffers<storage, Rule::state_count> checked(detail::stored_weights(weights),
+                                                                    gradient, states...);
   const detail::tensor_view<policy, Rule::state_count> view{
-      detail::weight_access<storage>::of(weights),
+      detail::weight_access<storage>::of(detail::stored_weights(weights)),
       detail::as_stored(gradient).data(),
-      {{states.data()}...}};
+      {{detail::as_stored(states).data()...}}};
   detail::backend<Device>::update(device, rule, context, view, gradient.size());
 }
 
@@ -82,13 +85,13 @@ void step(const Device& /*device*/, const Rule& /*rule*/, const step_context& /*
     static_assert(update_rule<Rule>, "shardstep: pass a rule second, such as adamw{}");
   } else if constexpr (!weights_argument<Weights>) {
     static_assert(weights_argument<Weights>,
-                  "shardstep: pass weights as a writable std::span<float>, or as "
-                  "master_weights{16-bit span, float span}");
+                  "shardstep: pass weights as a writable std::span of float, bf16 or fp16, or as "
+                  "master_weights or split_weights");
   } else if constexpr (!readable_span<Gradient>) {
     static_assert(readable_span<Gradient>,
                   "shardstep: pass the gradient as a std::span of float, bf16 or fp16");
   } else {
-    detail::explain_states<Rule, States...>();
+    detail::explain_states<Rule, typename detail::state_storage_of<States...>::type, States...>();
   }
 }
 

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 
+#include <shardstep/core/attributes.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/core/float_math.hpp>
+#include <shardstep/storage/rounding.hpp>
 
 namespace shardstep {
 
@@ -14,13 +16,25 @@ struct step_context {
   /// Multiplies each gradient: the clip factor over the loss scale, say.
   double grad_scale = 1.0;
 
-  /// These key a storage that rounds at random; storages that round to nearest ignore them.
+  /// With `step`, these key random rounding. Give each tensor its own id; to step part of a tensor,
+  /// give the index in it of the buffers' first element.
   std::uint64_t seed = 0;
   std::uint64_t tensor_id = 0;
   std::uint64_t first_index = 0;
 };
 
 namespace detail {
+
+/// Where buffers lie in the model, counted from a context's `tensor_id` and `first_index`.
+struct rounding_origin {
+  std::uint64_t tensor_id = 0;
+  std::uint64_t first_index = 0;
+};
+
+SHARDSTEP_INLINE rounding_key key_of(const step_context& context, rounding_origin origin = {}) {
+  return {context.seed, context.step, context.tensor_id + origin.tensor_id,
+          context.first_index + origin.first_index};
+}
 
 inline void check_grad_scale(double grad_scale) {
   if (!is_finite_float(grad_scale)) {

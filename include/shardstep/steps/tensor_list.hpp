@@ -12,6 +12,8 @@
 #include <shardstep/core/error.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/buffer_checks.hpp>
+#include <shardstep/steps/state_arguments.hpp>
+#include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_view.hpp>
 #include <shardstep/storage/precision.hpp>
 
@@ -58,19 +60,16 @@ concept gradient_for =
 
 template <class Rule, class Precision, class Weights, class Gradient, class... States>
 concept list_arguments =
-    std::convertible_to<Weights, typename weight_access<typename Precision::weights>::argument> &&
-    gradient_for<Gradient, Precision> && (state_argument<States> && ...) &&
-    sizeof...(States) == Rule::state_count;
+    weights_in<Weights, typename Precision::weights> && gradient_for<Gradient, Precision> &&
+    states_in<Rule, typename Precision::state, States...>;
 
-/// Fails to compile, saying what is wrong with the states.
-template <class Rule, class... States>
-void explain_states() {
-  if constexpr (sizeof...(States) != Rule::state_count) {
-    static_assert(sizeof...(States) == Rule::state_count,
-                  "shardstep: wrong number of states: Adam takes two, Lion and Adagrad one");
+/// Converts an argument, which may be a span of another library's type that is stored as ours.
+template <class Ours, class Span>
+Ours as_ours(Span&& argument) {
+  if constexpr (std::convertible_to<Span, Ours>) {
+    return std::forward<Span>(argument);
   } else {
-    static_assert((state_argument<States> && ...),
-                  "shardstep: pass each state as a writable std::span<float>");
+    return as_stored(argument);
   }
 }
 
@@ -80,73 +79,58 @@ struct tensor_table {
   struct entry {
     tensor_view<Precision, StateCount> view;
     tensor_factors factors;
+    rounding_origin origin{};
   };
 
   std::vector<entry> entries;
   span_list<const typename Precision::gradient> gradients;
   tensor_factors largest_factors{0.0, 0.0};
+
+  /// The buffers have `size` elements, and have been checked.
+  void add(const entry& tensor, std::size_t size) {
+    entries.push_back(tensor);
+    gradients.push_back({tensor.view.gradient, size});
+    largest_factors = larger_of(largest_factors, tensor.factors);
+  }
 };
+
+template <class Rule, class Precision>
+using table_for =
+    tensor_table<precision_for_states<Precision, Rule::state_count>, Rule::state_count>;
 
 }  // namespace detail
 
 /// Borrowed tensors that one call updates. Build it once: `add` does all checking and allocation.
+/// For random rounding, the tensors' ids count up from the step's `tensor_id`.
 template <update_rule Rule, precision_policy Precision = precision::fp32>
 class tensor_list {
   using weight_access = detail::weight_access<typename Precision::weights>;
+  using stored = detail::precision_for_states<Precision, Rule::state_count>;
 
  public:
   using weights_type = typename weight_access::argument;
   using gradient_type = std::span<const typename Precision::gradient>;
 
   /// Adds a tensor, with the buffers that a single step takes. No two buffers may overlap.
-  template <state_argument... States>
-    requires(sizeof...(States) == Rule::state_count)
-  void add(tensor_factors factors, weights_type weights, gradient_type gradient, States... states) {
-    const std::size_t index = size();
-    detail::check_factors(detail::concat("tensor ", index), factors);
-    const detail::checked_buffers<typename Precision::weights, Rule::state_count> buffers(
-        weights, gradient, states...);
-    claim(buffers.written(), buffers.gradient(), index);
-
-    table_.entries.push_back(
-        {{weight_access::of(weights), gradient.data(), {{states.data()}...}}, factors});
-    table_.gradients.push_back(gradient);
-    table_.largest_factors = detail::larger_of(table_.largest_factors, factors);
-  }
-
-  /// The same, for a gradient whose type is stored as this list's, such as __half.
-  template <detail::foreign_span_of<typename Precision::gradient> Gradient,
-            state_argument... States>
-    requires(sizeof...(States) == Rule::state_count)
-  void add(tensor_factors factors, weights_type weights, Gradient gradient, States... states) {
-    add(factors, weights, gradient_type{detail::as_stored(gradient)}, states...);
-  }
-
-  /// Adds a tensor with the rule's own rate and decay.
-  template <detail::gradient_for<Precision> Gradient = gradient_type, state_argument... States>
-    requires(sizeof...(States) == Rule::state_count)
-  void add(weights_type weights, const Gradient& gradient, States... states) {
-    add(tensor_factors{}, weights, gradient, states...);
-  }
-
-  /// These two are chosen only for wrong arguments, to report the first mistake in one line.
-  template <class Weights, class Gradient, class... States>
-    requires(!detail::list_arguments<Rule, Precision, Weights, Gradient, States...>)
-  void add(tensor_factors /*factors*/, Weights&& weights, const Gradient& gradient,
-           States... states) {
-    add(std::forward<Weights>(weights), gradient, states...);
-  }
-  template <class Weights, class Gradient, class... States>
-    requires(!std::convertible_to<Weights, tensor_factors> &&
-             !detail::list_arguments<Rule, Precision, Weights, Gradient, States...>)
-  void add(Weights&& /*weights*/, const Gradient& /*gradient*/, States... /*states*/) {
-    if constexpr (!std::convertible_to<Weights, weights_type> ||
-                  !detail::gradient_for<Gradient, Precision>) {
+  template <class Weights = weights_type, class Gradient = gradient_type, class... States>
+  void add(tensor_factors factors, Weights&& weights, const Gradient& gradient, States... states) {
+    if constexpr (detail::list_arguments<Rule, stored, Weights, Gradient, States...>) {
+      add_checked(factors, detail::as_ours<weights_type>(std::forward<Weights>(weights)),
+                  detail::as_ours<gradient_type>(gradient), states...);
+    } else if constexpr (!detail::weights_in<Weights, typename Precision::weights> ||
+                         !detail::gradient_for<Gradient, Precision>) {
       static_assert(sizeof(Gradient) == 0,
                     "shardstep: pass weights and a gradient of the list's precision");
     } else {
-      detail::explain_states<Rule, States...>();
+      detail::explain_states<Rule, typename stored::state, States...>();
     }
+  }
+
+  /// Adds a tensor with the rule's own rate and decay.
+  template <class Weights = weights_type, class Gradient = gradient_type, class... States>
+    requires(!std::convertible_to<Weights, tensor_factors>)
+  void add(Weights&& weights, const Gradient& gradient, States... states) {
+    add(tensor_factors{}, std::forward<Weights>(weights), gradient, states...);
   }
 
   /// The number of tensors.
@@ -155,6 +139,21 @@ class tensor_list {
   friend const auto& table_of(const tensor_list& list) { return list.table_; }
 
  private:
+  template <class... States>
+  void add_checked(tensor_factors factors, weights_type weights, gradient_type gradient,
+                   States... states) {
+    const std::size_t index = size();
+    detail::check_factors(detail::concat("tensor ", index), factors);
+    const detail::checked_buffers<typename Precision::weights, Rule::state_count> buffers(
+        weights, gradient, states...);
+    claim(buffers.written(), buffers.gradient(), index);
+    table_.add(
+        {{weight_access::of(weights), gradient.data(), {{detail::as_stored(states).data()...}}},
+         factors,
+         {.tensor_id = index}},
+        gradient.size());
+  }
+
   void claim(std::span<const detail::named_buffer> written, const detail::named_buffer& gradient,
              std::size_t index) {
     claims_.check_free(gradient, index);
@@ -167,7 +166,7 @@ class tensor_list {
     }
   }
 
-  detail::tensor_table<Precision, Rule::state_count> table_;
+  detail::table_for<Rule, Precision> table_;
   detail::address_claims claims_;
 };
 

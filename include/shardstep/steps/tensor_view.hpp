@@ -1,50 +1,87 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <utility>
 
 #include <shardstep/core/attributes.hpp>
+#include <shardstep/storage/rounding.hpp>
 #include <shardstep/storage/states.hpp>
 #include <shardstep/storage/weights.hpp>
 
 namespace shardstep::detail {
 
+/// All that a step needs to know of one tensor, apart from its buffers.
+template <class Update>
+struct tensor_step {
+  Update update;
+  float grad_scale;
+  rounding_key key;
+};
+
 /// One tensor's buffers as a kernel sees them.
 template <class Precision, std::size_t StateCount>
 struct tensor_view {
+  /// Whether it is updated by `apply_to_blocks`, and not by `apply`.
+  static constexpr bool in_blocks = std::same_as<typename Precision::state, moment_block>;
+
   weight_access<typename Precision::weights> weights;
   const typename Precision::gradient* gradient;
-  state_access<typename Precision::state> states[StateCount > 0 ? StateCount : 1];
+  state_access<typename Precision::state, StateCount> states;
 
   /// Calls `visit(pointer)` for each array, at element `i`; or only for those that are read.
   template <class Visit>
   SHARDSTEP_INLINE void for_each_array(std::size_t i, Visit visit, bool inputs_only = false) const {
     weights.for_each_array(i, visit, inputs_only);
     visit(gradient + i);
-    for (std::size_t k = 0; k != StateCount; ++k) {
-      visit(states[k].values + i);
-    }
+    states.for_each_array(i, visit);
   }
 
   /// The fused step on the `Lane::width` elements from `i`: load, scale, update, round, store.
   /// With `deferring`, the weights' write-only array is left to their `stream_deferred`.
-  template <class Lane, class Update>
-  SHARDSTEP_INLINE void apply(const Update& update, float grad_scale, std::size_t i,
-                              bool deferring = false) const {
-    apply<Lane>(update, grad_scale, i, deferring, std::make_index_sequence<StateCount>{});
+  template <class Lane, class Step>
+  SHARDSTEP_INLINE void apply(const Step& step, std::size_t i, bool deferring = false) const {
+    apply<Lane>(step, i, deferring, std::make_index_sequence<StateCount>{});
+  }
+
+  /// The same on `size` elements, at most `Most`, from one that starts a block of states. Only
+  /// single lanes may end inside a block.
+  template <class Lane, std::size_t Most, class Step>
+  SHARDSTEP_INLINE void apply_to_blocks(const Step& step, std::size_t first,
+                                        std::size_t size) const {
+    // Short loops, because the chain from a load to its store is too long for a CPU to overlap.
+    const std::size_t count = size / Lane::width;
+    Lane w[Most / Lane::width];
+    Lane m[Most / Lane::width];
+    Lane v[Most / Lane::width];
+    for (std::size_t n = 0; n < count; ++n) {
+      states.load(first + n * Lane::width, m[n], v[n]);
+    }
+    for (std::size_t n = 0; n < count; ++n) {
+      w[n] = updated<Lane>(step, first + n * Lane::width, m[n], v[n]);
+    }
+    for (std::size_t n = 0; n < count; ++n) {
+      weights.store(first + n * Lane::width, w[n], step.key, false);
+    }
+    states.store(first, size, m, v, step.key);
   }
 
  private:
-  template <class Lane, class Update, std::size_t... K>
-  SHARDSTEP_INLINE void apply(const Update& update, float grad_scale, std::size_t i, bool deferring,
+  template <class Lane, class Step, std::size_t... K>
+  SHARDSTEP_INLINE void apply(const Step& step, std::size_t i, bool deferring,
                               std::index_sequence<K...> /*states*/) const {
-    Lane weight = weights.template load<Lane>(i);
     // NOLINTNEXTLINE(misc-const-correctness): written unless the rule has no states
     [[maybe_unused]] Lane state[StateCount > 0 ? StateCount : 1] = {
-        states[K].template load<Lane>(i)...};
-    update(weight, Lane::load(gradient + i) * grad_scale, state[K]...);
-    weights.store(i, weight, deferring);
-    (states[K].store(i, state[K]), ...);
+        states.template load<Lane, K>(i)...};
+    weights.store(i, updated<Lane>(step, i, state[K]...), step.key, deferring);
+    (states.template store<K>(i, state[K], step.key), ...);
+  }
+
+  template <class Lane, class Step, class... States>
+  SHARDSTEP_INLINE Lane updated(const Step& step, std::size_t i, States&... state) const {
+    Lane weight = weights.template load<Lane>(i);
+    step.update(weight, Lane::load(gradient + i) * step.grad_scale, state...);
+    return weight;
   }
 };
 

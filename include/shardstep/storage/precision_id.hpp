@@ -15,14 +15,16 @@
 namespace shardstep {
 
 /// A built-in precision, chosen at run time.
-enum class precision_id : std::uint8_t { fp32, mixed_bf16, mixed_fp16 };
+enum class precision_id : std::uint8_t { fp32, mixed_bf16, mixed_fp16, split, pure_bf16, compact };
 
 /// In the order of `precision_id`.
-inline constexpr std::array<std::string_view, 3> precision_names{"fp32", "bf16", "fp16"};
+inline constexpr std::array<std::string_view, 6> precision_names{"fp32",  "bf16",      "fp16",
+                                                                 "split", "pure-bf16", "compact"};
 
 namespace detail {
 
-using any_precision = std::variant<precision::fp32, precision::mixed_bf16, precision::mixed_fp16>;
+using any_precision = std::variant<precision::fp32, precision::mixed_bf16, precision::mixed_fp16,
+                                   precision::split, precision::pure_bf16, precision::compact>;
 
 inline any_precision policy_of(precision_id id) {
   switch (id) {
@@ -32,6 +34,12 @@ inline any_precision policy_of(precision_id id) {
       return precision::mixed_bf16{};
     case precision_id::mixed_fp16:
       return precision::mixed_fp16{};
+    case precision_id::split:
+      return precision::split{};
+    case precision_id::pure_bf16:
+      return precision::pure_bf16{};
+    case precision_id::compact:
+      return precision::compact{};
   }
   fail("there is no precision_id ", static_cast<int>(id));
 }

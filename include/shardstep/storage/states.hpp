@@ -2,41 +2,110 @@
 
 #include <concepts>
 #include <cstddef>
+#include <span>
+#include <type_traits>
+#include <utility>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/element.hpp>
-#include <shardstep/core/float_math.hpp>
+#include <shardstep/storage/moment_block.hpp>
+#include <shardstep/storage/rounding.hpp>
 
 namespace shardstep {
 
-/// A way to keep optimizer states: `float`.
+/// A way to keep optimizer states: `float`; `bf16`, rounded at random; or `moment_block`, which
+/// means `bf16` to a rule that has not two states. fp16 lacks the range for a gradient's square.
 template <class Storage>
-concept state_storage = std::same_as<Storage, float>;
+concept state_storage = std::same_as<Storage, float> || std::same_as<Storage, bf16> ||
+                        std::same_as<Storage, moment_block>;
 
-/// One state of a step: a std::span<float>.
+/// One array of a step's states: a writable std::span of a `state_storage`.
 template <class Argument>
-concept state_argument = writable_span<Argument> && state_storage<typename Argument::value_type>;
+concept state_argument =
+    detail::is_span<Argument> && !std::is_const_v<typename Argument::element_type> &&
+    state_storage<detail::stored_t<typename Argument::value_type>>;
 
 namespace detail {
 
-/// How a kernel loads one state of one tensor to fp32 lanes and stores it back.
-template <state_storage Storage>
-struct state_access {
-  Storage* values;
+/// What `Storage` comes to for a rule with `Count` states.
+template <state_storage Storage, std::size_t Count>
+using storage_for_states = std::conditional_t<
+    Count == 0, float,
+    std::conditional_t<std::same_as<Storage, moment_block> && Count != 2, bf16, Storage>>;
 
-  /// Reads a subnormal as zero. Intel's CPUs take 15 times as long over a step on those, and a
-  /// moment that decays without gradients would stick at one for ever. Doing it here and not in
-  /// `store` also covers states that come from elsewhere. Hardware flush-to-zero is no use: it
-  /// gives different results on x86 and AArch64.
-  template <class Lane>
+/// The arrays that hold `Count` states.
+template <state_storage Storage, std::size_t Count>
+inline constexpr std::size_t state_arrays = std::same_as<Storage, moment_block> ? 1 : Count;
+
+/// How a kernel loads the states of one tensor to fp32 lanes and stores them back.
+template <state_storage Storage, std::size_t Count>
+struct state_access {
+  Storage* arrays[Count > 0 ? Count : 1];
+
+  template <class Lane, std::size_t State>
   [[nodiscard]] SHARDSTEP_INLINE Lane load(std::size_t i) const {
-    const Lane state = Lane::load(values + i);
-    return select(abs(state) < smallest_normal_float, Lane(0.0F), state);
+    return flushed(Lane::load(arrays[State] + i));
+  }
+
+  template <std::size_t State, class Lane>
+  SHARDSTEP_INLINE void store(std::size_t i, Lane state, rounding_key key) const {
+    store_rounded<first_state_buffer + State>(arrays[State], i, state, key);
+  }
+
+  /// Calls `visit(pointer)` for each array, at element `i`.
+  template <class Visit>
+  SHARDSTEP_INLINE void for_each_array(std::size_t i, Visit visit) const {
+    for (std::size_t k = 0; k != Count; ++k) {
+      visit(arrays[k] + i);
+    }
+  }
+};
+
+/// Blocks are stored only as wholes, once all their elements are updated.
+template <>
+struct state_access<moment_block, 2> {
+  moment_block* arrays[1];
+
+  template <class Lane>
+  SHARDSTEP_INLINE void load(std::size_t i, Lane& m, Lane& v) const {
+    const moment_block& block = block_of(i);
+    v = moment_codec<Lane>::variance(block, i % moment_block::size);
+    m = moment_codec<Lane>::momentum(block, i % moment_block::size, v);
+  }
+
+  /// Stores `size` elements from `first`, which starts a block, and uses up `m` and `v`. Only
+  /// single lanes may end inside a block. Each half waits for a maximum and a division, so the
+  /// blocks go through one half together, and those waits overlap.
+  template <class Lane, class Key>
+  SHARDSTEP_INLINE void store(std::size_t first, std::size_t size, Lane* m, Lane* v,
+                              Key key) const {
+    for (std::size_t k = 0; k < size; k += moment_block::size) {
+      moment_codec<Lane>::store_variance(block_of(first + k), m + k / Lane::width,
+                                         v + k / Lane::width, lanes_in_block<Lane>(size - k), key,
+                                         first + k);
+    }
+    for (std::size_t k = 0; k < size; k += moment_block::size) {
+      moment_codec<Lane>::store_momentum(block_of(first + k), m + k / Lane::width,
+                                         lanes_in_block<Lane>(size - k), key, first + k);
+    }
+  }
+
+  template <class Visit>
+  SHARDSTEP_INLINE void for_each_array(std::size_t i, Visit visit) const {
+    visit(reinterpret_cast<const std::byte*>(arrays[0]) +
+          i * sizeof(moment_block) / moment_block::size);
+  }
+
+ private:
+  [[nodiscard]] SHARDSTEP_INLINE moment_block& block_of(std::size_t i) const {
+    return arrays[0][i / moment_block::size];
   }
 
   template <class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane state) const {
-    state.store(values + i);
+  SHARDSTEP_INLINE static std::size_t lanes_in_block(std::size_t elements_left) {
+    return Lane::width == 1 && elements_left < moment_block::size
+               ? elements_left
+               : moment_block::size / Lane::width;
   }
 };
 

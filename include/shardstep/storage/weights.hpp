@@ -7,6 +7,7 @@
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/element.hpp>
+#include <shardstep/storage/rounding.hpp>
 
 namespace shardstep {
 
@@ -31,16 +32,19 @@ master_weights(std::span<Half, WorkingExtent>, std::span<float, MasterExtent>)
 namespace detail {
 
 /// How a kernel loads one tensor's weights to fp32 lanes and stores them back. Each storage also
-/// names its `argument` to a step, and the `working_type` that the model computes with.
+/// names its `argument` to a step, the `working_type` that the model computes with, and the
+/// `extra_type` of the array that has the rest of a weight's bits, if any.
 template <class Storage>
 struct weight_access;
 
-template <>
-struct weight_access<float> {
-  using argument = std::span<float>;
-  using working_type = float;
+/// Just the working weights. If they have 16 bits, steps round them at random.
+template <element_type T>
+struct weight_access<T> {
+  using argument = std::span<T>;
+  using working_type = T;
+  using extra_type = void;
 
-  float* values;
+  T* values;
 
   static weight_access of(argument weights) { return {weights.data()}; }
 
@@ -55,8 +59,9 @@ struct weight_access<float> {
     return Lane::load(values + i);
   }
   template <class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, bool /*deferring*/) const {
-    weight.store(values + i);
+  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, rounding_key key,
+                              bool /*deferring*/) const {
+    store_rounded<weights_buffer>(values, i, weight, key);
   }
 
   /// Calls `visit(pointer)` for each array, at element `i`; or only for those that `load` reads.
@@ -70,6 +75,7 @@ template <half_type Half>
 struct weight_access<master_weights<Half>> {
   using argument = master_weights<Half>;
   using working_type = Half;
+  using extra_type = float;
 
   Half* working;
   float* master;
@@ -89,7 +95,8 @@ struct weight_access<master_weights<Half>> {
     return Lane::load(master + i);
   }
   template <class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, bool deferring) const {
+  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, rounding_key /*key*/,
+                              bool deferring) const {
     weight.store(master + i);
     if (!deferring) {
       weight.store(working + i);
@@ -125,20 +132,35 @@ struct storage_of<master_weights<Half>> {
 };
 template <writable_span Span>
 struct storage_of<Span> {
-  using type = typename Span::value_type;
+  using type = stored_t<typename Span::value_type>;
 };
+
+/// A weights argument, with another library's 16-bit type in a bare span replaced by ours.
+template <class Argument>
+auto stored_weights(const Argument& weights) {
+  if constexpr (writable_span<Argument>) {
+    return as_stored(weights);
+  } else {
+    return weights;
+  }
+}
+
+template <class Argument, class Storage>
+concept weights_in =
+    std::convertible_to<Argument, typename weight_access<Storage>::argument> ||
+    (writable_span<std::remove_cvref_t<Argument>> &&
+     std::same_as<typename storage_of<std::remove_cvref_t<Argument>>::type, Storage>);
 
 }  // namespace detail
 
-/// A way to keep weights: `float`, `master_weights<bf16>` or `master_weights<fp16>`.
+/// A way to keep weights: `float`, `bf16` or `fp16` alone; `master_weights`; or `split_weights`.
 template <class Storage>
 concept weight_storage = requires { typename detail::weight_access<Storage>::argument; };
 
-/// The weights that a step takes: a std::span<float> or a `master_weights`.
+/// The weights that a step takes: a writable std::span, `master_weights` or `split_weights`.
 template <class Argument>
 concept weights_argument =
     weight_storage<typename detail::storage_of<Argument>::type> &&
-    std::convertible_to<Argument, typename detail::weight_access<
-                                      typename detail::storage_of<Argument>::type>::argument>;
+    detail::weights_in<Argument, typename detail::storage_of<Argument>::type>;
 
 }  // namespace shardstep

@@ -141,13 +141,14 @@ class any_optimizer {
 
  private:
   template <class Precision>
-  using core = std::unique_ptr<detail::optimizer_core<Precision, Device>>;
+  using core = std::unique_ptr<detail::core_for<Precision, Device>>;
 
   template <class Action>
   auto visit(Action action) const {  // NOLINT(modernize-use-nodiscard): some actions give nothing
     return std::visit([&](const auto& self) { return action(*self); }, core_);
   }
 
+  // The other precisions have the same core as mixed bf16.
   std::variant<core<precision::fp32>, core<precision::mixed_bf16>, core<precision::mixed_fp16>>
       core_;
 };

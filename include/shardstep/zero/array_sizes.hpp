@@ -8,6 +8,7 @@
 
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/memory/file_ring.hpp>
+#include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/options.hpp>
 #include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/placement.hpp>
@@ -170,10 +171,21 @@ inline std::size_t staged_gradients(const placement& places, const zero_options&
 }
 
 /// How many of its `owned` elements a rank updates at a time, if the states are offloaded.
-inline std::size_t update_chunk_size(std::size_t owned, const offload_options& offload) {
-  return offload.states == tier::disk
-             ? file_ring::chunk_size_for(owned, offload.file_chunk_size)
-             : round_up(std::min(std::max(owned, block_size), offload.chunk_size), block_size);
+inline std::size_t update_chunk_size(std::size_t owned, parameter_bytes bytes,
+                                     const offload_options& offload) {
+  if (offload.states != tier::disk) {
+    return round_up(std::min(std::max(owned, block_size), offload.chunk_size), block_size);
+  }
+  const std::size_t granule =
+      std::max({file_ring::granule_of({sizeof(bf16)}), file_ring::granule_of({bytes.master}),
+                file_ring::granule_of(state_width(bytes))});
+  return file_ring::chunk_size_for(owned, offload.file_chunk_size, granule);
+}
+
+/// If the CPU updates weights that a GPU holds, it needs a copy of whatever a step reads.
+inline bool needs_host_copy(parameter_bytes bytes, bool on_gpu, const offload_options& offload) {
+  return !has_master(bytes) && on_gpu && offload.weights == tier::device &&
+         offload.states != tier::device;
 }
 
 /// Chunks on their way between a GPU and the CPU's update: down, being updated, and up.

@@ -171,19 +171,24 @@ class side_queue<cuda> {
     copy_async(stream(), from.data(), to.data(), to.size());
   }
 
+  void copy_now(std::span<const std::byte> from, std::span<std::byte> to) const {
+    fixed_->stream.wait();  // See `through_host`.
+    detail::copy_now(stream(), from.data(), to.data(), to.size());
+  }
+
   template <class T>
   void upload(std::span<const float> host, std::span<T> to) const {
     through_host<T>(to.size(), [&](std::size_t first, std::span<T> staged) {
       std::transform(host.data() + first, host.data() + first + staged.size(), staged.begin(),
                      [](float value) { return static_cast<T>(value); });
-      copy_now(stream(), staged.data(), to.data() + first, staged.size());
+      detail::copy_now(stream(), staged.data(), to.data() + first, staged.size());
     });
   }
 
   template <class T>
   void download(std::span<const T> from, std::span<float> host) const {
     through_host<T>(from.size(), [&](std::size_t first, std::span<T> staged) {
-      copy_now(stream(), from.data() + first, staged.data(), staged.size());
+      detail::copy_now(stream(), from.data() + first, staged.data(), staged.size());
       std::transform(staged.begin(), staged.end(), host.data() + first,
                      [](T value) { return static_cast<float>(value); });
     });
@@ -198,7 +203,7 @@ class side_queue<cuda> {
     });
     fixed_->stream.wait();
     exact_sum sum;
-    copy_now(stream(), total, &sum, 1);
+    detail::copy_now(stream(), total, &sum, 1);
     return squared_norm(sum);
   }
 

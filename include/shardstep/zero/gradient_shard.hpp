@@ -177,8 +177,10 @@ class gradient_shard {
   [[nodiscard]] const traffic_counters& traffic() const { return team_.traffic(); }
 
  private:
-  friend class detail::optimizer_core<Precision, Device>;
-  friend class detail::state_of_core<Precision, Device>;
+  template <element_type, element_type, compute_device>
+  friend class detail::optimizer_core;
+  template <class>
+  friend class detail::state_of_core;
 
   struct unit_progress {
     std::size_t reductions = 0;
@@ -281,6 +283,10 @@ class gradient_shard {
       }
     }
     return tensor_id{team_.model().tensors().size()};
+  }
+
+  detail::shard_array& sums() {
+    return std::visit([](auto& store) -> detail::shard_array& { return store.sums; }, store_);
   }
 
   template <class Wanted>

@@ -29,8 +29,12 @@ class gradient_sums {
         reducer_(queue,
                  arrival_bytes(members.places(), members.split().stage(), options, sizeof(T))),
         staged_(queue.main(), staged_gradients(members.places(), options), queue.memory()) {
-    for (std::size_t bucket = 0; sums.on_disk() && bucket < members.places().buckets(); ++bucket) {
-      staged_slices_.emplace_back().push_back(staged(slice_of(bucket)));
+    for (std::size_t bucket = 0; bucket < members.places().buckets(); ++bucket) {
+      if (sums.on_disk()) {
+        staged_slices_.emplace_back().push_back(staged(slice_of(bucket)));
+      } else {
+        own_slices_.push_back(sums.slice(bucket));
+      }
     }
   }
 
@@ -86,7 +90,7 @@ class gradient_sums {
   /// Of this rank's slices, even where it holds more. Collective.
   [[nodiscard]] squared_norm sum_squares(const queue_type& queue) {
     if (!sums.on_disk()) {
-      return queue.sum_squares(sums.own_slices());
+      return queue.sum_squares(own_slices_);
     }
     squared_norm total;
     for (std::size_t bucket = 0; bucket < staged_slices_.size(); ++bucket) {
@@ -137,6 +141,7 @@ class gradient_sums {
 
   team team_;
   reducer<Device> reducer_;
+  span_list<Sum> own_slices_;
   buffer<Sum> staged_;
   std::vector<span_list<Sum>> staged_slices_;
 };

@@ -8,7 +8,7 @@ namespace shardstep {
 struct memory_use {
   std::size_t weights = 0;
   std::size_t gradients = 0;
-  /// Optimizer states and master weights.
+  /// Optimizer states, and master weights or remainders.
   std::size_t states = 0;
   /// Room for gathered units, open gradients, messages and whatever streams through memory.
   std::size_t buffers = 0;

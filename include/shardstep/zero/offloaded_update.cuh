@@ -1,11 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <shardstep/cpu/backend.hpp>
@@ -15,36 +15,37 @@
 
 namespace shardstep::detail {
 
-/// ZeRO-Offload. Masters and states stay in host memory or files, and the CPU kernels update them,
-/// a chunk at a time, through a ring of staging buffers:
+/// ZeRO-Offload. States and masters or remainders stay in host memory or files, and the CPU kernels
+/// update them, a chunk at a time, through a ring of staging buffers:
 ///
 ///   download stream   gradients of chunk c + 1, in their stored type
 ///   CPU               update of chunk c
 ///   upload stream     working weights of chunk c - 1
-template <class Rule, class Precision>
+///
+/// Weights with a master are written to a staging buffer. Others are updated in the host's own
+/// copy, and uploaded from there.
+template <class Rule>
 class offloaded_update {
-  using gradient = typename Precision::gradient;
-  using working = typename Precision::working;
-  using piece = piece_memory<Rule, Precision>;
-
  public:
   offloaded_update(const cuda& device, communicator_ref ranks, const zero_options& options,
-                   const owned_memory<Rule, Precision>& owned)
+                   const owned_memory& owned, step_maker<Rule, cpu<>> make)
       : host_(cpu<>{options.offload.threads}.shared_by(ranks.ranks_in_process())),
-        downloads_gradients_(options.offload.gradients == tier::device),
-        uploads_weights_(options.offload.weights == tier::device),
+        has_copy_(owned.arrays[step_array::host_copy].width.bytes > 0),
         downloads_(device, ranks, options, depth),
         uploads_(device, ranks, options, depth),
-        chunk_size_(update_chunk_size(owned.elements, options.offload)),
-        gradients_(bus_ring<gradient>(downloads_gradients_, owned.elements, downloads_)),
-        weights_(bus_ring<working>(uploads_weights_ && !is_fp32, owned.elements, uploads_)),
-        files_(owned.make_ring(options.offload, uploads_.memory(tier::host))) {
+        gradients_(options.offload.gradients == tier::device, step_array::gradient, owned,
+                   downloads_),
+        weights_(options.offload.weights == tier::device && !has_copy_, step_array::working, owned,
+                 uploads_),
+        files_(owned.make_ring(options.offload.io_uring, uploads_.memory(tier::host))) {
     static_cast<void>(host_.active_isa());
-    for (const auto& pieces : owned.chunks(options.offload, files_)) {
-      chunks_.emplace_back();
-      for (const piece& stored : pieces) {
-        add_to_last_chunk(stored);
+    for (piece_list& pieces : owned.chunks(files_)) {
+      chunk next;
+      for (piece_memory& piece : pieces) {
+        move_to_host(piece, next);
       }
+      next.step = make(host_, pieces, nullptr);
+      chunks_.push_back(std::move(next));
     }
   }
 
@@ -58,12 +59,12 @@ class offloaded_update {
     const auto update = [&](std::size_t c) {
       downloads_.wait_for_mark(c % depth);
       uploads_.wait_for_mark(c % depth);
-      step(host_, rule, context, chunks_[c].list);
+      chunks_[c].step->run(host_, rule, context);
       run(uploads_, chunks_[c].uploads, c);
       if (c + depth < chunks_.size()) {
         download(c + depth);
       }
-      if (is_fp32 && files_) {
+      if (has_copy_ && files_) {
         uploads_.wait_for_mark(c % depth);  // They read the files' ring, which is about to move on.
       }
     };
@@ -77,74 +78,79 @@ class offloaded_update {
   }
 
   [[nodiscard]] memory_plan memory() const {
-    return {.pinned = {.buffers =
-                           gradients_.bytes() + weights_.bytes() + (files_ ? files_->bytes() : 0)}};
+    return {.pinned = {.buffers = gradients_.memory.bytes() + weights_.memory.bytes() +
+                                  (files_ ? files_->bytes() : 0)}};
   }
   [[nodiscard]] std::string file_io() const { return files_ ? files_->method() : ""; }
 
  private:
   static constexpr std::size_t depth = bus_ring_depth;
-  static constexpr bool is_fp32 = std::same_as<working, float>;
 
-  template <class T>
   struct transfer {
-    std::span<const T> from;
-    std::span<T> to;
+    std::span<const std::byte> from;
+    std::span<std::byte> to;
   };
 
   struct chunk {
-    std::vector<transfer<gradient>> downloads;
-    tensor_list<Rule, Precision> list;
-    std::vector<transfer<working>> uploads;
+    std::vector<transfer> downloads;
+    step_pointer<Rule, cpu<>> step;
+    std::vector<transfer> uploads;
   };
 
-  template <class T>
-  [[nodiscard]] allocation<T> bus_ring(bool needed, std::size_t owned,
-                                       const side_queue<cuda>& queue) const {
-    allocation<T> ring(needed ? bus_ring_size(owned, chunk_size_) : 0, queue.memory(tier::host));
-    backend<cpu<isa::scalar>>::zero({}, ring.span());  // It may be pageable, and not yet committed.
-    return ring;
-  }
+  /// The staging buffers of one array; empty if it does not need them.
+  struct bus_ring {
+    bus_ring(bool needed, std::size_t array, const owned_memory& owned,
+             const side_queue<cuda>& queue)
+        : width(owned.arrays[array].width),
+          period(depth * owned.chunk_size),
+          memory(needed ? width.bytes_for(bus_ring_size(owned.elements, owned.chunk_size)) : 0,
+                 queue.memory(tier::host)) {
+      backend<cpu<isa::scalar>>::zero({}, memory.span());  // It may be pageable, and not committed.
+    }
 
-  void add_to_last_chunk(const piece& stored) {
-    chunk& last = chunks_.back();
-    const std::size_t offset = stored.position.begin % (depth * chunk_size_);
-    piece on_host = stored;
-    if (downloads_gradients_) {
-      const std::span<gradient> arrived = gradients_.span().subspan(offset, stored.position.size());
-      on_host.gradient = arrived;
-      last.downloads.push_back({stored.gradient, arrived});
+    [[nodiscard]] bool used() const { return memory.size() > 0; }
+    [[nodiscard]] std::byte* at(index_range position) const {
+      return memory.data() + width.bytes_for(position.begin % period);
     }
-    if (uploads_weights_) {
-      if constexpr (is_fp32) {
-        on_host.working = stored.full_precision;
-      } else {
-        on_host.working = weights_.span().subspan(offset, stored.position.size());
-      }
-      last.uploads.push_back({on_host.working, stored.working});
+
+    array_width width;
+    std::size_t period;
+    allocation<std::byte> memory;
+  };
+
+  /// Points a piece's arrays on the GPU at host memory, and notes the copies that that takes.
+  void move_to_host(piece_memory& piece, chunk& owner) const {
+    if (gradients_.used()) {
+      std::byte*& start = piece.starts[step_array::gradient];
+      const std::size_t bytes = gradients_.width.bytes_for(piece.position.size());
+      const std::byte* on_gpu = std::exchange(start, gradients_.at(piece.position));
+      owner.downloads.push_back({{on_gpu, bytes}, {start, bytes}});
     }
-    on_host.add_to(last.list);
+    if (has_copy_ || weights_.used()) {
+      std::byte*& start = piece.starts[step_array::working];
+      const std::size_t bytes = weights_.width.bytes_for(piece.position.size());
+      std::byte* on_gpu = std::exchange(
+          start, has_copy_ ? piece.starts[step_array::host_copy] : weights_.at(piece.position));
+      owner.uploads.push_back({{start, bytes}, {on_gpu, bytes}});
+    }
   }
 
   void download(std::size_t c) const { run(downloads_, chunks_[c].downloads, c); }
 
-  template <class T>
-  static void run(const side_queue<cuda>& queue, const std::vector<transfer<T>>& transfers,
+  static void run(const side_queue<cuda>& queue, const std::vector<transfer>& transfers,
                   std::size_t c) {
-    for (const transfer<T>& one : transfers) {
+    for (const transfer& one : transfers) {
       queue.copy(one.from, one.to);
     }
     queue.mark_side(c % depth);
   }
 
   cpu<> host_;
-  bool downloads_gradients_;
-  bool uploads_weights_;
+  bool has_copy_;
   side_queue<cuda> downloads_;
   side_queue<cuda> uploads_;
-  std::size_t chunk_size_;
-  allocation<gradient> gradients_;
-  allocation<working> weights_;
+  bus_ring gradients_;
+  bus_ring weights_;
   std::optional<file_ring> files_;
   std::vector<chunk> chunks_;
 };

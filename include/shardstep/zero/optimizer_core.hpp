@@ -15,27 +15,31 @@
 #include <shardstep/zero/budget_check.hpp>
 #include <shardstep/zero/gradient_shard.hpp>
 #include <shardstep/zero/options.hpp>
-#include <shardstep/zero/parameter_shard.hpp>
 #include <shardstep/zero/pieces.hpp>
 #include <shardstep/zero/rule_summary.hpp>
-#include <shardstep/zero/state_shard.hpp>
+#include <shardstep/zero/state_store.hpp>
 #include <shardstep/zero/team.hpp>
+#include <shardstep/zero/weight_store.hpp>
 
 namespace shardstep::detail {
 
-/// All of `sharded_optimizer` that does not depend on the rule or the stage's type.
-template <precision_policy Precision, compute_device Device>
+/// All of `sharded_optimizer` that does not depend on the rule, the stage's type, or any storage
+/// that the caller does not see.
+template <element_type Working, element_type Gradient, compute_device Device>
 class optimizer_core {
+  using weights_type = weight_store<Working, Device>;
+  using gradients_type = gradient_shard<precision::policy<float, Gradient>, Device>;
+
  public:
-  using weights_view = typename parameter_shard<Precision, Device>::view;
-  using gradients_view = typename gradient_shard<Precision, Device>::view;
+  using weights_view = typename weights_type::view;
+  using gradients_view = typename gradients_type::view;
 
   optimizer_core(const optimizer_core&) = delete;
   optimizer_core& operator=(const optimizer_core&) = delete;
   optimizer_core& operator=(optimizer_core&&) = delete;
   virtual ~optimizer_core() = default;
 
-  /// Collective. See `parameter_shard::initialize`. States and the step count stay as they are.
+  /// Collective. See `weight_store::initialize`. States and the step count stay as they are.
   template <weight_filler Fill>
   void initialize(Fill fill) {
     parameters_.initialize(std::move(fill));
@@ -98,7 +102,7 @@ class optimizer_core {
     parameters_.read(tensor, first, values);
   }
 
-  /// Collective. Sets the master and working values; every rank passes the same ones.
+  /// Collective. Sets weights, rounding to nearest; every rank passes the same values.
   void write(tensor_id tensor, std::size_t first, std::span<const float> values) {
     parameters_.write(tensor, first, values);
   }
@@ -140,7 +144,7 @@ class optimizer_core {
 
  protected:
   /// Collective. The ranks, once they are known to have the same settings and room for them.
-  static team admit(shardstep::layout model, const std::string& rule, std::size_t state_count,
+  static team admit(shardstep::layout model, const std::string& rule, parameter_bytes bytes,
                     zero_stage stage, communicator_ref ranks, const zero_options& options) {
     check_non_negative("the optimizer", "max_grad_norm", options.max_grad_norm);
     if (model.trainable_parameters() == 0) {
@@ -149,66 +153,46 @@ class optimizer_core {
     }
     team members(
         {std::move(model), stage, ranks.rank(), ranks.size(), buckets_for(options, on_gpu)}, ranks,
-        rule + describe_settings(state_count, options));
-    require_fit(members,
-                {parameter_bytes::of<Precision>(state_count), stage, ranks.size(), on_gpu,
-                 checked_offload(options, stage)},
+        rule + describe_settings(bytes, options));
+    require_fit(members, {bytes, stage, ranks.size(), on_gpu, checked_offload(options, stage)},
                 side_queue<Device>::free_memory);
     return members;
   }
 
   /// Allocates. Not collective.
-  optimizer_core(team members, std::size_t state_count, const zero_options& options,
+  optimizer_core(team members, parameter_bytes bytes, const zero_options& options,
                  const Device& device)
       : device_(device.shared_by(members.ranks().ranks_in_process())),
         control_{options.max_grad_norm, scaler_for(options)},
         rounding_seed_(options.rounding_seed),
+        bytes_(bytes),
         uses_files_(options.offload.states == tier::disk),
         team_(std::move(members)),
-        parameters_(team_, options, device_),
+        parameters_(team_, bytes, options, device_),
         gradients_(team_, options, device_),
-        states_(team_, state_count, options, device_) {}
+        states_(team_, bytes, options, device_) {}
 
   optimizer_core(optimizer_core&&) noexcept = default;
 
   [[nodiscard]] bool accumulates() const { return gradients_.accumulates(); }
 
-  /// `Summed` is `Precision` with the type of gradient that the step reads.
-  template <class Rule, class Summed>
-  [[nodiscard]] owned_memory<Rule, Summed> owned() {
-    const placement& places = team_.places();
-    auto& gradients = gradients_.template sums_of<typename Summed::gradient>();
-    auto& working = parameters_.trained_;
-    auto& full_precision = parameters_.fp32_copy();
-    const holding held = holding_of_states(partition().stage());
-    owned_memory<Rule, Summed> all{std::vector<piece_list<Rule, Summed>>(places.waves().size()),
-                                   held_elements(places, segment::trained, held), working.file(),
-                                   full_precision.file(), gradients.file()};
-    std::size_t number = 0;
-    for (const scratch_file*& file : all.states) {
-      file = states_.numbered(number++).file();
+  [[nodiscard]] owned_memory owned(const offload_options& offload) {
+    auto& weights = parameters_.arrays();
+    std::vector<shard_array*> arrays{&weights.trained, &gradients_.sums(),
+                                     weights.extra ? &*weights.extra : nullptr,
+                                     weights.host_copy ? &*weights.host_copy : nullptr};
+    for (shard_array& state : states_.arrays_) {
+      arrays.push_back(&state);
     }
-    for (const piece& mine : partition().owned_pieces()) {
-      const tensor_spec& spec = layout().tensor(mine.tensor);
-      piece_memory<Rule, Summed> memory{
-          {spec.lr_factor, spec.decay_factor}, position_in(places, held, mine, partition().rank()),
-          working.unless_on_disk(mine),        full_precision.unless_on_disk(mine),
-          gradients.unless_on_disk(mine),      {}};
-      number = 0;
-      for (auto& state : memory.states) {
-        state = states_.numbered(number++).unless_on_disk(mine);
-      }
-      all.waves[places.wave_of(mine.tensor)].push_back(memory);
-    }
-    return all;
+    return owned_memory::of(partition(), arrays, bytes_, offload);
   }
 
  private:
-  friend class state_of_core<Precision, Device>;
+  friend class state_of_core<optimizer_core>;
 
   static constexpr bool on_gpu = side_queue<Device>::has_host_tier;
   static constexpr loss_scaling default_scaling =
-      std::same_as<typename Precision::gradient, fp16> ? loss_scaling{} : loss_scaling::fixed(1.0);
+      std::same_as<Gradient, fp16> ? loss_scaling{} : loss_scaling::fixed(1.0);
 
   /// Applies the rule to this rank's pieces in one of the placement's waves.
   virtual void update(const step_context& context, std::size_t wave) = 0;
@@ -220,26 +204,29 @@ class optimizer_core {
     return loss_scaler(options.loss_scale.value_or(default_scaling));
   }
 
-  static std::string describe_settings(std::size_t state_count, const zero_options& options) {
+  static std::string describe_settings(parameter_bytes bytes, const zero_options& options) {
     const loss_scaling scaling = scaler_for(options).settings();
-    return concat("max_grad_norm = ", options.max_grad_norm,
-                  "\nrounding_seed = ", options.rounding_seed, "\n",
-                  scaling.dynamic ? "dynamic" : "fixed", " loss scale ", scaling.initial,
-                  " (window ", scaling.window, ", hysteresis ", scaling.hysteresis,
-                  scaling.consecutive_hysteresis ? " in a row" : "", ", minimum ", scaling.minimum,
-                  ")\n", parameter_shard<Precision, Device>::describe_settings(options),
-                  gradient_shard<Precision, Device>::describe_settings(options),
-                  state_shard<Precision, Device>::describe_settings(state_count, options));
+    return concat(
+        "max_grad_norm = ", options.max_grad_norm, "\nrounding_seed = ", options.rounding_seed,
+        "\n", scaling.dynamic ? "dynamic" : "fixed", " loss scale ", scaling.initial, " (window ",
+        scaling.window, ", hysteresis ", scaling.hysteresis,
+        scaling.consecutive_hysteresis ? " in a row" : "", ", minimum ", scaling.minimum, ")\n",
+        weights_type::describe_settings(bytes, options), gradients_type::describe_settings(options),
+        state_store<Device>::describe_settings(bytes, options));
   }
 
   Device device_;
   step_control control_;
   std::uint64_t rounding_seed_;
+  parameter_bytes bytes_;
   bool uses_files_;
   team team_;
-  parameter_shard<Precision, Device> parameters_;
-  gradient_shard<Precision, Device> gradients_;
-  state_shard<Precision, Device> states_;
+  weights_type parameters_;
+  gradients_type gradients_;
+  state_store<Device> states_;
 };
+
+template <precision_policy Precision, compute_device Device>
+using core_for = optimizer_core<typename Precision::working, typename Precision::gradient, Device>;
 
 }  // namespace shardstep::detail

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include <shardstep/training/loss_scaler.hpp>
 #include <shardstep/zero/optimizer_core.hpp>
@@ -43,6 +44,7 @@ class optimizer_state {
   [[nodiscard]] virtual training_progress progress() const = 0;
   /// The `element_name` of the working weights, which are all that a frozen tensor has.
   [[nodiscard]] virtual std::string_view working_type() const = 0;
+  [[nodiscard]] virtual parameter_bytes bytes() const = 0;
 
   /// These throw `usage_error`, which names the `action`, and are not collective.
   virtual void require_weights(const char* action) const = 0;
@@ -54,13 +56,17 @@ class optimizer_state {
 
   /// Part of this rank's slice of a tensor.
   virtual void read_own(std::size_t array, piece source, std::span<float> values) = 0;
+  /// The same for both states at once, if it `has_moment_blocks`. The part starts a block.
+  [[nodiscard]] virtual std::vector<moment_block> read_own_moments(piece source) = 0;
   /// Collective. Any part of a tensor's weights.
   virtual void read_weights(piece source, std::span<float> values) = 0;
 
   /// Between the first and the last of these, each rank writes its own slices, and the weights
-  /// count as having no values. The last is collective.
+  /// count as having no values. The last is collective. An element's states are written from the
+  /// last to the first, or at once as blocks, whatever their storage.
   virtual void begin_writing() = 0;
   virtual void write_own(std::size_t array, piece target, std::span<const float> values) = 0;
+  virtual void write_own_moments(piece target, std::span<const moment_block> blocks) = 0;
   virtual void end_writing() = 0;
 
   virtual void set_lr(double lr) = 0;
@@ -68,10 +74,19 @@ class optimizer_state {
   virtual void resume(const training_progress& from) = 0;
 };
 
-template <precision_policy Precision, compute_device Device>
+/// The name of the narrowest type that holds the trained weights exactly.
+inline std::string_view exact_weights_type(const optimizer_state& state) {
+  const std::size_t more_bytes = state.bytes().master;
+  if (more_bytes == 0) {
+    return state.working_type();
+  }
+  return more_bytes == 1 ? "fp24" : element_name<float>;
+}
+
+template <class Core>
 class state_of_core final : public optimizer_state {
  public:
-  explicit state_of_core(optimizer_core<Precision, Device>& core)
+  explicit state_of_core(Core& core)
       : core_(&core),
         parameters_(&core.parameters_),
         gradients_(&core.gradients_),
@@ -85,8 +100,9 @@ class state_of_core final : public optimizer_state {
             scaler.settings().dynamic ? std::optional{scaler.state()} : std::nullopt};
   }
   [[nodiscard]] std::string_view working_type() const override {
-    return element_name<typename Precision::working>;
+    return element_name<typename Core::weights_type::element>;
   }
+  [[nodiscard]] parameter_bytes bytes() const override { return core_->bytes_; }
 
   void require_weights(const char* action) const override {
     parameters_->require_initialized(action);
@@ -113,12 +129,13 @@ class state_of_core final : public optimizer_state {
 
   void read_own(std::size_t array, piece source, std::span<float> values) override {
     if (array == weights_array) {
-      parameters_->with_full_precision(source.tensor, [&](auto& weights) {
-        weights.download(parameters_->queue_, source, values);
-      });
+      parameters_->arrays().download(parameters_->queue_, source, values);
     } else {
-      states_->numbered(array - 1).download(states_->queue_, source, values);
+      states_->download(array - 1, source, values);
     }
+  }
+  [[nodiscard]] std::vector<moment_block> read_own_moments(piece source) override {
+    return states_->blocks_around(source);
   }
   void read_weights(piece source, std::span<float> values) override {
     core_->read(source.tensor, source.range.begin, values);
@@ -127,15 +144,17 @@ class state_of_core final : public optimizer_state {
   void begin_writing() override { parameters_->begin_setting(); }
   void write_own(std::size_t array, piece target, std::span<const float> values) override {
     if (array == weights_array) {
-      parameters_->store(target, values);
+      parameters_->arrays().write(parameters_->queue_, target, values);
     } else {
-      states_->numbered(array - 1).write(states_->queue_, target, values);
+      states_->write(array - 1, target, values);
     }
   }
+  void write_own_moments(piece target, std::span<const moment_block> blocks) override {
+    states_->write_blocks(target, blocks);
+  }
   void end_writing() override {
-    confirm_writes(parameters_->trained_);
-    confirm_writes(parameters_->fp32_copy());
-    for (const auto& state : states_->states_) {
+    parameters_->arrays().for_each([&](const shard_array& array) { confirm_writes(array); });
+    for (const shard_array& state : states_->arrays_) {
       confirm_writes(state);
     }
     members().require_sound_files();
@@ -144,7 +163,7 @@ class state_of_core final : public optimizer_state {
 
   void set_lr(double lr) override { core_->set_lr(lr); }
   void resume(const training_progress& from) override {
-    for (auto& state : states_->states_) {
+    for (shard_array& state : states_->arrays_) {
       state.synchronize(states_->queue_, {0, members().places().buckets()});
     }
     members().wait([&] { states_->queue_.join_main(); });
@@ -161,23 +180,22 @@ class state_of_core final : public optimizer_state {
   }
 
  private:
-  template <class T>
-  void confirm_writes(const shard_buffer<T>& array) const {
+  void confirm_writes(const shard_array& array) const {
     if (const scratch_file* file = array.file()) {
       members().use_files([&] { file->confirm_writes(); });
     }
   }
 
-  optimizer_core<Precision, Device>* core_;
-  parameter_shard<Precision, Device>* parameters_;
-  gradient_shard<Precision, Device>* gradients_;
-  state_shard<Precision, Device>* states_;
+  Core* core_;
+  decltype(Core::parameters_)* parameters_;
+  decltype(Core::gradients_)* gradients_;
+  decltype(Core::states_)* states_;
 };
 
 struct make_state {
-  template <precision_policy Precision, compute_device Device>
-  std::unique_ptr<optimizer_state> operator()(optimizer_core<Precision, Device>& core) const {
-    return std::make_unique<state_of_core<Precision, Device>>(core);
+  template <class Core>
+  std::unique_ptr<optimizer_state> operator()(Core& core) const {
+    return std::make_unique<state_of_core<Core>>(core);
   }
 };
 

@@ -21,7 +21,8 @@ enum class tier : std::uint8_t { device, host, disk };
 /// ZeRO-Offload and ZeRO-Infinity: what a rank keeps in pinned host memory or in files. It changes
 /// no result, except that offloaded weights are never resident; see `bucket_options`.
 struct offload_options {
-  /// Master weights and optimizer states, which the CPU then updates. From stage 1.
+  /// Optimizer states and any master weights or remainders, which the CPU then updates. From
+  /// stage 1.
   tier states = tier::device;
   /// This rank's slices of the weights: at stage 3, and no further away than the states.
   tier weights = tier::device;
@@ -128,12 +129,6 @@ inline std::string describe_files(const offload_options& offload) {
 /// Whether `where` is other memory than the device's.
 constexpr bool is_offloaded(tier where, bool on_gpu) {
   return where == tier::disk || (where == tier::host && on_gpu);
-}
-
-/// Even fp32 weights need a master copy if the CPU updates them but a GPU holds them.
-inline bool needs_master(bool narrow_weights, bool on_gpu, const offload_options& offload) {
-  return narrow_weights ||
-         (on_gpu && offload.weights == tier::device && offload.states != tier::device);
 }
 
 /// Offloaded weights are never resident: the point is to keep them off the device.

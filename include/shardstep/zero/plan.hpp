@@ -1,46 +1,18 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <variant>
 
 #include <shardstep/memory/file_array.hpp>
 #include <shardstep/memory/file_ring.hpp>
-#include <shardstep/rules/rule.hpp>
-#include <shardstep/storage/precision_id.hpp>
+#include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/array_sizes.hpp>
 #include <shardstep/zero/memory_plan.hpp>
 #include <shardstep/zero/options.hpp>
 #include <shardstep/zero/partition.hpp>
 
 namespace shardstep {
-
-/// The bytes that one parameter takes in each array. The defaults are Adam's in mixed precision.
-struct parameter_bytes {
-  std::size_t weight = 2;
-  /// 0 if the weights are their own full-precision copy.
-  std::size_t master = 4;
-  std::size_t gradient = 2;
-  std::size_t state = 4;
-  std::size_t state_count = 2;
-
-  template <precision_policy Precision>
-  [[nodiscard]] static constexpr parameter_bytes of(std::size_t states) {
-    return {sizeof(typename Precision::working),
-            std::same_as<typename Precision::weights, float> ? 0 : sizeof(float),
-            sizeof(typename Precision::gradient), sizeof(typename Precision::state), states};
-  }
-  template <update_rule Rule, precision_policy Precision>
-  [[nodiscard]] static constexpr parameter_bytes of() {
-    return of<Precision>(Rule::state_count);
-  }
-  [[nodiscard]] static parameter_bytes of(precision_id precision, std::size_t states) {
-    return std::visit([&]<class Precision>(Precision /*policy*/) { return of<Precision>(states); },
-                      detail::policy_of(precision));
-  }
-};
 
 /// All that decides a rank's memory, apart from the layout.
 struct job_shape {
@@ -101,22 +73,24 @@ inline void plan_gradients(plan_builder& out, const placement& places, const job
 inline void plan_states(plan_builder& out, const placement& places, const job_shape& job) {
   const offload_options& offload = job.options.offload;
   const std::size_t owned = held_elements(places, segment::trained, holding_of_states(job.stage));
-  const std::size_t master = needs_master(job.bytes.master > 0, job.on_gpu, offload) ? 4 : 0;
-  out.add_array(&memory_use::states, offload.states, master * owned);
-  for (std::size_t k = 0; k < job.bytes.state_count; ++k) {
-    out.add_array(&memory_use::states, offload.states, job.bytes.state * owned);
+  const std::size_t copy = needs_host_copy(job.bytes, job.on_gpu, offload) ? job.bytes.weight : 0;
+  out.add_array(&memory_use::states, offload.states, job.bytes.master * owned);
+  out.add_array(&memory_use::states, offload.states, copy * owned);
+  for (std::size_t k = 0; k < state_array_count(job.bytes); ++k) {
+    out.add_array(&memory_use::states, offload.states, state_width(job.bytes).bytes_for(owned));
   }
 
-  const std::size_t chunk = update_chunk_size(owned, offload);
+  const std::size_t chunk = update_chunk_size(owned, job.bytes, offload);
   const std::size_t sum = summed_gradient_bytes(job);
   if (offload.states == tier::disk) {
-    const std::size_t streamed = master + job.bytes.state_count * job.bytes.state +
-                                 (offload.weights == tier::disk ? job.bytes.weight : 0) +
-                                 (offload.gradients == tier::disk ? sum : 0);
-    out.add_buffer(tier::host, file_ring::footprint(owned, chunk, streamed));
+    const std::size_t others = job.bytes.master + copy +
+                               (offload.weights == tier::disk ? job.bytes.weight : 0) +
+                               (offload.gradients == tier::disk ? sum : 0);
+    out.add_buffer(tier::host, file_ring::footprint(
+                                   owned, chunk, others * chunk + state_bytes(job.bytes, chunk)));
   }
   if (job.on_gpu && offload.states != tier::device) {
-    const bool narrows = offload.weights == tier::device && job.bytes.master > 0;
+    const bool narrows = offload.weights == tier::device && has_master(job.bytes);
     out.add_buffer(tier::host,
                    bus_ring_size(owned, chunk) * ((offload.gradients == tier::device ? sum : 0) +
                                                   (narrows ? job.bytes.weight : 0)));

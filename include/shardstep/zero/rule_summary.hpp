@@ -39,6 +39,16 @@ rule_summary summary_of(const Rule& rule) {
   return summary;
 }
 
+/// Checks a rule, and gives the lines by which ranks compare it.
+template <update_rule Rule>
+std::string describe_rule(const Rule& rule) {
+  check_rule(rule);
+  std::string text = concat("rule ", Rule::name, "\n");
+  for_each_hyperparameter(
+      rule, [&](std::string_view name, double value) { text += concat(name, " = ", value, "\n"); });
+  return text;
+}
+
 template <class T>
 using bytes_of = std::array<unsigned char, sizeof(T)>;
 

@@ -24,6 +24,12 @@
 
 namespace shardstep::detail {
 
+struct copy_on_host {
+  void operator()(std::span<const std::byte> from, std::span<std::byte> to) const {
+    std::copy(from.begin(), from.end(), to.begin());
+  }
+};
+
 /// A container's use of its communicator's second thread, if there is one.
 class side_thread {
  public:
@@ -115,9 +121,7 @@ class side_queue {
   [[nodiscard]] communicator_ref ranks() const { return ranks_; }
 
   /// For submitted work: copies between the device's memory and the host's, and waits for that.
-  [[nodiscard]] static auto copier() {
-    return [](auto from, auto to) { std::copy(from.begin(), from.end(), to.begin()); };
-  }
+  [[nodiscard]] static copy_on_host copier() { return {}; }
 
   /// The device's free memory, if that is not the host's.
   [[nodiscard]] static std::optional<memory_limit> free_memory() { return std::nullopt; }
@@ -151,6 +155,11 @@ class side_queue {
 
   // These return when they are done, and with them all earlier work here.
 
+  /// Between any two tiers of memory.
+  void copy_now(std::span<const std::byte> from, std::span<std::byte> to) const {
+    join_main();
+    copy_on_host{}(from, to);
+  }
   template <class T>
   void upload(std::span<const float> host, std::span<T> to) const {
     join_main();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
@@ -76,6 +77,16 @@ struct tensor_spec {
   bool frozen = false;
 
   [[nodiscard]] std::size_t size() const { return shape.size(); }
+
+  /// Its `step_context::tensor_id` in ZeRO's steps: FNV-1a of its name, so that its place in the
+  /// layout has no say in how it is rounded.
+  [[nodiscard]] std::uint64_t rounding_id() const {
+    std::uint64_t hash = 0xcbf2'9ce4'8422'2325U;
+    for (const char letter : name) {
+      hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100'0000'01b3U;
+    }
+    return hash;
+  }
 };
 
 }  // namespace shardstep

@@ -1,0 +1,177 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <shardstep/core/attributes.hpp>
+#include <shardstep/core/blocks.hpp>
+#include <shardstep/core/error.hpp>
+#include <shardstep/core/float_environment.hpp>
+#include <shardstep/core/float_math.hpp>
+#include <shardstep/core/scalar_ops.hpp>
+#include <shardstep/storage/rounding.hpp>
+
+namespace shardstep {
+
+/// Both of Adam's states for 32 elements, in 2.25 bytes each. All zero bytes are states of zero.
+///
+///   v = variance_scale * ratio(variance_code)
+///   m = momentum_scale * momentum_code * root(v)
+///
+/// `ratio` is an unsigned float with 5 bits of exponent: 255 is 1, each 8 codes below halve it, and
+/// 0 is zero. Gradients 60,000 times smaller than their block's largest so keep their precision.
+/// m / root(v) is of order 1 for every element, so an outlier takes nothing from its neighbours.
+struct alignas(8) moment_block {
+  static constexpr std::size_t size = 32;
+
+  float momentum_scale;
+  float variance_scale;
+  std::int8_t momentum_codes[size];
+  std::uint8_t variance_codes[size];
+
+  /// How many blocks a tensor needs.
+  [[nodiscard]] static constexpr std::size_t count_for(std::size_t elements) {
+    return detail::divide_up(elements, size);
+  }
+
+  /// In host memory: the states of the block's element `k`.
+  [[nodiscard]] float momentum(std::size_t k) const;
+  [[nodiscard]] float variance(std::size_t k) const;
+
+  /// In host memory: sets the first elements, rounding to nearest, and the others to zero.
+  void assign(std::span<const float> momenta, std::span<const float> variances);
+};
+
+static_assert(sizeof(moment_block) == 72 && block_size % moment_block::size == 0);
+
+namespace detail {
+
+/// Reads a subnormal as zero. Intel's CPUs take 15 times as long over a step on those, and a moment
+/// that decays without gradients would stick at one for ever. Doing it on loading and not on
+/// storing also covers states that come from elsewhere. Hardware flush-to-zero is no use: it gives
+/// different results on x86 and AArch64.
+template <class Lane>
+SHARDSTEP_INLINE Lane flushed(Lane state) {
+  const auto bits = state.bits();
+  return Lane::from_bits(
+      if_below(bits & float_magnitude_mask, bits_of(smallest_normal_float), 0U, bits));
+}
+
+/// Turns lanes into a block's codes and back. Element `k` of the block is element `first + k` of
+/// the buffers, and the arrays have `count` lanes: a whole block, unless they are single elements.
+template <class Lane>
+class moment_codec {
+  using bits_type = typename Lane::bits_type;
+
+ public:
+  SHARDSTEP_INLINE static Lane variance(const moment_block& block, std::size_t k) {
+    return decoded(bits_type::template load<std::uint8_t>(block.variance_codes + k),
+                   block.variance_scale);
+  }
+
+  SHARDSTEP_INLINE static Lane momentum(const moment_block& block, std::size_t k, Lane variance) {
+    constexpr float units = 0x1.8p23F;  // A float's last bit counts 1 here.
+    const bits_type code = bits_type::template load<std::int8_t>(block.momentum_codes + k);
+    return flushed((Lane::from_bits(code + bits_of(units)) - units) * block.momentum_scale *
+                   root(variance));
+  }
+
+  /// Stores `v`, and divides `m` by the root of what was stored. A variance above zero never gets
+  /// code 0: its momentum would be divided by eps alone. An element whose variance is not finite
+  /// starts again from zero, since as the block's scale it would take all others with it.
+  template <class Key>
+  SHARDSTEP_INLINE static void store_variance(moment_block& block, Lane* m, Lane* v,
+                                              std::size_t count, Key key, std::size_t first) {
+    bits_type top = 0U;
+    for (std::size_t n = 0; n < count; ++n) {
+      const bits_type size = v[n].bits() & float_magnitude_mask;
+      m[n] = Lane::from_bits(if_below(size, float_infinity_bits, m[n].bits(), 0U));
+      v[n] = Lane::from_bits(if_below(size, float_infinity_bits, size, 0U));
+      top = max(top, v[n].bits());
+    }
+    const float largest = float_from(top.largest());
+    const float scale = largest < smallest_normal_float ? 0.0F : largest;
+    const float inverse = scale > 0.0F ? exact_quotient(1.0F, scale) : 0.0F;
+    block.variance_scale = scale;
+    for (std::size_t n = 0; n < count; ++n) {
+      const std::size_t k = n * Lane::width;
+      const bits_type noise =
+          key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(first + k);
+      const bits_type step = ((v[n] * inverse).bits() + noise) >> ratio_shift;
+      const bits_type above_zero = min(max(step, code_base + 1), code_base + 255) - code_base;
+      const bits_type code = if_below(0U, v[n].bits(), above_zero, 0U);
+      code.template store<std::uint8_t>(block.variance_codes + k);
+      const Lane divided = m[n] / root(decoded(code, scale));
+      m[n] = select(abs(divided) < largest_float, divided, Lane(0.0F));
+    }
+  }
+
+  /// Stores what `store_variance` left of `m`.
+  template <class Key>
+  SHARDSTEP_INLINE static void store_momentum(moment_block& block, const Lane* m, std::size_t count,
+                                              Key key, std::size_t first) {
+    constexpr float most = 127.0F;
+    constexpr float middle = 384.0F;  // From 256 to 512, a float has 15 bits of fraction.
+    bits_type top = 0U;
+    for (std::size_t n = 0; n < count; ++n) {
+      top = max(top, m[n].bits() & float_magnitude_mask);
+    }
+    const float largest = float_from(top.largest());
+    const bool vanished = largest < 0x1p-100F;
+    const float inverse = vanished ? 0.0F : exact_quotient(most, largest);
+    block.momentum_scale = vanished ? 0.0F : unfused_product(largest, 1.0F / most);
+    for (std::size_t n = 0; n < count; ++n) {
+      const std::size_t k = n * Lane::width;
+      const bits_type noise = key.template draw<bits_type, 15, first_state_buffer>(first + k);
+      const bits_type code = ((m[n] * inverse + middle).bits() - bits_of(middle) + noise) >> 15U;
+      (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
+    }
+  }
+
+ private:
+  /// A ratio is a float with its lowest 20 bits cut off, less `code_base`.
+  static constexpr unsigned ratio_shift = 20;
+  static constexpr std::uint32_t code_base = (bits_of(1.0F) >> ratio_shift) - 255;
+
+  SHARDSTEP_INLINE static Lane decoded(bits_type code, float scale) {
+    return flushed(Lane::from_bits(if_below(0U, code, (code + code_base) << ratio_shift, 0U)) *
+                   scale);
+  }
+
+  /// Halving a float's bits gives its square root or up to 6% more, and never zero. That is close
+  /// enough for what is multiplied back exactly, and keeps the divider free for the rule.
+  SHARDSTEP_INLINE static Lane root(Lane variance) {
+    return Lane::from_bits((variance.bits() >> 1U) + (bits_of(1.0F) >> 1U));
+  }
+};
+
+}  // namespace detail
+
+inline float moment_block::variance(std::size_t k) const {
+  return detail::moment_codec<detail::scalar_lane<>>::variance(*this, k).sum_by_halves();
+}
+
+inline float moment_block::momentum(std::size_t k) const {
+  return detail::moment_codec<detail::scalar_lane<>>::momentum(*this, k, variance(k))
+      .sum_by_halves();
+}
+
+inline void moment_block::assign(std::span<const float> momenta, std::span<const float> variances) {
+  using lane = detail::scalar_lane<>;
+  if (momenta.size() != variances.size() || momenta.size() > size) {
+    detail::fail("a moment_block cannot take ", momenta.size(), " momenta and ", variances.size(),
+                 " variances; give equally many, and at most ", size);
+  }
+  const detail::default_float_environment mode;
+  lane m[size];
+  lane v[size];
+  for (std::size_t k = 0; k < size; ++k) {
+    m[k] = k < momenta.size() ? momenta[k] : 0.0F;
+    v[k] = k < momenta.size() ? variances[k] : 0.0F;
+  }
+  detail::moment_codec<lane>::store_variance(*this, m, v, size, detail::to_nearest{}, 0);
+  detail::moment_codec<lane>::store_momentum(*this, m, size, detail::to_nearest{}, 0);
+}
+
+}  // namespace shardstep

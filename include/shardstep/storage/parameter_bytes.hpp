@@ -1,0 +1,81 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <type_traits>
+#include <variant>
+
+#include <shardstep/core/array_width.hpp>
+#include <shardstep/rules/rule.hpp>
+#include <shardstep/storage/precision_id.hpp>
+
+namespace shardstep {
+
+/// The bytes that one parameter takes in each array. The defaults are Adam's in mixed precision.
+struct parameter_bytes {
+  std::size_t weight = 2;
+  /// 4 for a master copy, 2 or 1 for the remainder of `split_weights`, or else 0.
+  std::size_t master = 4;
+  std::size_t gradient = 2;
+  /// Two states of 1 byte are in a `moment_block`, whose scales come on top.
+  std::size_t state = 4;
+  std::size_t state_count = 2;
+
+  /// In all arrays together.
+  [[nodiscard]] constexpr double total() const;
+
+  template <precision_policy Precision>
+  [[nodiscard]] static constexpr parameter_bytes of(std::size_t states) {
+    using extra = typename detail::weight_access<typename Precision::weights>::extra_type;
+    parameter_bytes bytes{sizeof(typename Precision::working), 0,
+                          sizeof(typename Precision::gradient), sizeof(typename Precision::state),
+                          states};
+    if constexpr (!std::is_void_v<extra>) {
+      bytes.master = sizeof(extra);
+    }
+    if constexpr (std::same_as<typename Precision::state, moment_block>) {
+      bytes.state = states == 2 ? 1 : sizeof(bf16);
+    }
+    return bytes;
+  }
+  template <update_rule Rule, precision_policy Precision>
+  [[nodiscard]] static constexpr parameter_bytes of() {
+    return of<Precision>(Rule::state_count);
+  }
+  [[nodiscard]] static parameter_bytes of(precision_id precision, std::size_t states) {
+    return std::visit([&]<class Precision>(Precision /*policy*/) { return of<Precision>(states); },
+                      detail::policy_of(precision));
+  }
+};
+
+namespace detail {
+
+// Containers know their storages only through these, and so are not templates over them.
+
+/// If not, a step reads the working weights too.
+constexpr bool has_master(parameter_bytes bytes) { return bytes.master == sizeof(float); }
+
+constexpr bool has_moment_blocks(parameter_bytes bytes) {
+  return bytes.state == 1 && bytes.state_count == 2;
+}
+constexpr std::size_t state_array_count(parameter_bytes bytes) {
+  return has_moment_blocks(bytes) ? 1 : bytes.state_count;
+}
+constexpr array_width state_width(parameter_bytes bytes) {
+  return has_moment_blocks(bytes) ? array_width{sizeof(moment_block), moment_block::size}
+                                  : array_width{bytes.state};
+}
+
+/// Of all states of so many elements.
+constexpr std::size_t state_bytes(parameter_bytes bytes, std::size_t elements) {
+  return state_array_count(bytes) * state_width(bytes).bytes_for(elements);
+}
+
+}  // namespace detail
+
+constexpr double parameter_bytes::total() const {
+  return static_cast<double>(weight + master + gradient) +
+         static_cast<double>(detail::state_bytes(*this, block_size)) / block_size;
+}
+
+}  // namespace shardstep
