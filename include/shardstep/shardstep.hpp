@@ -7,7 +7,9 @@
 #include <shardstep/comm/threads.hpp>
 #include <shardstep/comm/with_overlap.hpp>
 #include <shardstep/steps.hpp>
+#include <shardstep/training/deepspeed_schedules.hpp>
 #include <shardstep/training/loss_scaler.hpp>
+#include <shardstep/training/warmup_schedule.hpp>
 #include <shardstep/zero/any_optimizer.hpp>
 #include <shardstep/zero/fit.hpp>
 #include <shardstep/zero/gradient_shard.hpp>
