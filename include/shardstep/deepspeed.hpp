@@ -1,0 +1,25 @@
+#pragma once
+
+// DeepSpeed's ds_config.json, and the optimizer that it describes. It needs no further library.
+
+#include <utility>
+
+#include <shardstep/deepspeed/read_config.hpp>
+#include <shardstep/shardstep.hpp>
+
+namespace shardstep::deepspeed {
+
+/// Collective, as the constructor that it calls.
+template <compute_device Device = cpu<>>
+[[nodiscard]] any_optimizer<Device> make_optimizer(layout model, const config& settings,
+                                                   communicator_ref ranks,
+                                                   const Device& device = {}) {
+  if (settings.ranks != ranks.size()) {
+    detail::fail("the config's batch was worked out for ", settings.ranks, " ranks, but there are ",
+                 ranks.size(), "; give read_config {.ranks = ", ranks.size(), "}");
+  }
+  return any_optimizer<Device>(std::move(model), settings.rule, settings.precision, settings.stage,
+                               ranks, settings.options, device);
+}
+
+}  // namespace shardstep::deepspeed

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <shardstep/core/error.hpp>
+#include <shardstep/rules/any_rule.hpp>
+#include <shardstep/storage/precision_id.hpp>
+#include <shardstep/training/deepspeed_schedules.hpp>
+#include <shardstep/zero/options.hpp>
+#include <shardstep/zero/stage.hpp>
+
+namespace shardstep::deepspeed {
+
+/// What the trainer brings to a config: its ranks, and the value of each "auto".
+struct trainer_values {
+  int ranks = 1;
+  /// Also the rule of a config that has no "optimizer".
+  any_rule rule = adamw{.weight_decay = 0.0};
+  precision_id precision = precision_id::fp32;
+  zero_stage stage{0};
+  /// Also the batch of a config that gives none.
+  int micro_batch_size = 1;
+  int accumulation_steps = 1;
+  std::int64_t warmup_steps = 1000;
+  /// It has no default: a schedule that leaves its end to "auto" is refused without it.
+  std::optional<std::int64_t> total_steps{};
+  /// Also every option that the config has no key for, such as the budget.
+  zero_options options{.max_grad_norm = 1.0};
+
+  /// Which of the above win over the file, as flags on a command line should.
+  struct {
+    bool rule = false;
+    /// The rule's rate, and with it the schedule's peak.
+    bool lr = false;
+    bool precision = false;
+    bool stage = false;
+    bool micro_batch_size = false;
+    bool accumulation_steps = false;
+    /// The tiers of `options.offload`, as far as the stage has those shards, and its folder.
+    bool offload = false;
+  } overrides{};
+};
+
+/// A DeepSpeed config in this library's terms. Any field may be changed before it is used.
+struct config {
+  any_rule rule{};
+  precision_id precision = precision_id::fp32;
+  zero_stage stage{0};
+  zero_options options{};
+  int ranks = 1;
+  /// Samples for each rank, in each of a step's `accumulation_steps` backward passes.
+  int micro_batch_size = 1;
+  int accumulation_steps = 1;
+  std::optional<any_schedule> schedule{};
+  /// A line for each key that has no effect, or not quite DeepSpeed's. Show them to the user.
+  std::vector<std::string> notes{};
+
+  /// `rule` as the schedule has it at update `step`, from 1.
+  [[nodiscard]] any_rule rule_at(std::int64_t step) const {
+    any_rule scheduled = rule;
+    const auto rate = [step](const auto& chosen) { return chosen(step); };
+    std::visit(
+        [&](auto& now) {
+          now.lr = schedule ? std::visit(rate, *schedule) : now.lr;
+          if constexpr (requires { now.beta1; }) {
+            if (const one_cycle* cycle = momentum_cycle()) {
+              now.beta1 = cycle->beta1(step);
+              now.beta2 = one_cycle::beta2;
+            }
+          }
+        },
+        scheduled);
+    return scheduled;
+  }
+
+  /// Call it before each `step`. It goes by the optimizer's own count, so a skipped step does not
+  /// advance the schedule, and a checkpoint restores it.
+  template <class Optimizer>
+    requires requires(Optimizer& optimizer) {
+      { optimizer.step_count() } -> std::convertible_to<std::int64_t>;
+      optimizer.set_lr(0.0);
+    }
+  void apply_schedule(Optimizer& optimizer) const {
+    const auto apply = [&](const auto& next) {
+      if (momentum_cycle() == nullptr) {
+        optimizer.set_lr(next.lr);
+      } else if constexpr (requires { optimizer.set_rule(next); }) {
+        optimizer.set_rule(next);
+      } else {
+        detail::fail("OneCycle cycles momentum, but this optimizer has no set_rule for ", next.name,
+                     R"(; set "cycle_momentum": false in scheduler.params)");
+      }
+    };
+    std::visit(apply, rule_at(optimizer.step_count() + 1));
+  }
+
+ private:
+  [[nodiscard]] const one_cycle* momentum_cycle() const {
+    const one_cycle* cycle = schedule ? std::get_if<one_cycle>(&*schedule) : nullptr;
+    const bool has_momentum = !std::holds_alternative<adagrad>(rule);
+    return cycle != nullptr && cycle->cycle_momentum && has_momentum ? cycle : nullptr;
+  }
+};
+
+}  // namespace shardstep::deepspeed

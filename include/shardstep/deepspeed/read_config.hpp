@@ -1,0 +1,104 @@
+#pragma once
+
+// Reads a ds_config.json. This header builds no optimizer, so it needs no kernels.
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <shardstep/deepspeed/batch_keys.hpp>
+#include <shardstep/deepspeed/config.hpp>
+#include <shardstep/deepspeed/hjson.hpp>
+#include <shardstep/deepspeed/leftovers.hpp>
+#include <shardstep/deepspeed/optimizer_keys.hpp>
+#include <shardstep/deepspeed/precision_keys.hpp>
+#include <shardstep/deepspeed/scheduler_keys.hpp>
+#include <shardstep/deepspeed/zero_keys.hpp>
+
+namespace shardstep {
+namespace detail::configs {
+
+inline void read_training_keys(const entry& top, const deepspeed::trainer_values& trainer,
+                               deepspeed::config& out) {
+  out.rule = read_rule(top["optimizer"], trainer);
+  out.schedule = read_schedule(top["scheduler"], out.rule, trainer);
+
+  zero_options& options = out.options;
+  options.max_grad_norm = top["gradient_clipping"].number(1.0, options.max_grad_norm);
+  if (const entry half = top["fp16"].members(); out.precision == precision_id::mixed_fp16) {
+    options.loss_scale = read_loss_scaling(half, options.loss_scale.value_or(loss_scaling{}));
+  } else {
+    skip_loss_scaling(half, false);
+  }
+  if (const entry op = top["gradient_allreduce_op"]; op.is_set() && !op.is("mean")) {
+    op.refuse("ranks are always averaged; remove this key, and pass step() a grad_scale");
+  }
+
+  const batch_sizes batch = batch_reader(top, trainer).read();
+  out.micro_batch_size = static_cast<int>(batch.micro);
+  out.accumulation_steps = static_cast<int>(batch.accumulation);
+}
+
+inline void read_memory_keys(const entry& top, const deepspeed::trainer_values& trainer,
+                             deepspeed::config& out) {
+  out.rule = read_rule_for_memory(top["optimizer"], trainer);
+  for (const std::string_view key : {"scheduler", "gradient_clipping", "gradient_allreduce_op"}) {
+    top[key].settle();
+  }
+  skip_loss_scaling(top["fp16"].members(), true);
+  out.accumulation_steps = static_cast<int>(batch_reader(top, trainer).accumulation_for_memory());
+}
+
+/// `file` only names the `bytes` in messages. A program compiles only the readers that it uses.
+template <bool MemoryOnly>
+deepspeed::config parse(std::string_view bytes, const std::string& file,
+                        const deepspeed::trainer_values& trainer) {
+  checked_count("trainer_values.ranks", trainer.ranks);
+  checked_count("trainer_values.micro_batch_size", trainer.micro_batch_size);
+  checked_count("trainer_values.accumulation_steps", trainer.accumulation_steps);
+
+  document whole{file, parse_hjson(bytes, file)};
+  const entry top{whole};
+  deepspeed::config out{.precision = read_precision(top, trainer),
+                        .options = trainer.options,
+                        .ranks = trainer.ranks};
+  read_zero(top["zero_optimization"], trainer, out);
+  if constexpr (MemoryOnly) {
+    read_memory_keys(top, trainer, out);
+  } else {
+    read_training_keys(top, trainer, out);
+  }
+  out.options.max_micro_batches = out.accumulation_steps;
+
+  leftovers(whole, MemoryOnly).report(top);
+  for (auto& [line, note] : whole.notes) {
+    out.notes.push_back(std::move(note));
+  }
+  return out;
+}
+
+inline deepspeed::config parse_for_training(std::string_view bytes, const std::string& file,
+                                            const deepspeed::trainer_values& trainer) {
+  return parse<false>(bytes, file, trainer);
+}
+
+/// Reads only the rule's type, the precision, the stage, the accumulation and the options that size
+/// something, and refuses nothing else. The result is fit for `plan_memory`, and not for training.
+inline deepspeed::config parse_for_memory(std::string_view bytes, const std::string& file,
+                                          const deepspeed::trainer_values& trainer) {
+  return parse<true>(bytes, file, trainer);
+}
+
+}  // namespace detail::configs
+
+namespace deepspeed {
+
+/// Throws `io_error` if the file cannot be read, and `usage_error`, with the file, line and key, if
+/// it is malformed or asks for training that this library cannot give.
+[[nodiscard]] inline config read_config(const std::string& path,
+                                        const trainer_values& trainer = {}) {
+  return detail::configs::parse_for_training(detail::configs::read_bytes(path), path, trainer);
+}
+
+}  // namespace deepspeed
+}  // namespace shardstep

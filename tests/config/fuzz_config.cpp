@@ -1,0 +1,66 @@
+// libFuzzer's target for DeepSpeed configs. Each reading must either refuse the input with its
+// place, or give settings that the library's own checks accept.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include <shardstep/deepspeed/read_config.hpp>
+
+namespace {
+
+namespace ss = shardstep;
+namespace ds = shardstep::deepspeed;
+
+void require(bool holds) {
+  if (!holds) {
+    std::abort();
+  }
+}
+
+void require_one_short_line(std::string_view message, std::string_view start) {
+  require(message.starts_with(start) && message.size() < 1000 &&
+          std::ranges::none_of(message, [](unsigned char letter) { return letter < ' '; }));
+}
+
+/// A throw from the checks after `parse` ends the run.
+template <class Parse>
+std::optional<ds::config> checked(Parse parse, std::string_view text) {
+  ds::config config;
+  try {
+    config = parse(text, "f", ds::trainer_values{.ranks = 2, .total_steps = 100});
+  } catch (const ss::usage_error& refusal) {
+    require_one_short_line(refusal.what(), "shardstep: f:");
+    return std::nullopt;
+  }
+  for (const std::string& note : config.notes) {
+    require_one_short_line(note, "f:");
+  }
+  require(config.micro_batch_size >= 1 && config.options.max_micro_batches >= 1);
+  ss::detail::checked_offload(config.options, config.stage);
+  static_cast<void>(ss::loss_scaler{config.options.loss_scale.value_or(ss::loss_scaling{})});
+  std::visit([](const auto& rule) { ss::detail::check_rule(rule); }, config.rule);
+  for (const std::int64_t step : {1L, 2L, 3L, 1000L, 5000L, ss::detail::most_schedule_steps}) {
+    std::visit([](const auto& rule) { require(rule.lr >= 0); }, config.rule_at(step));
+  }
+  return config;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  const std::string_view text{reinterpret_cast<const char*>(data), size};
+  const auto planned = checked(ss::detail::configs::parse_for_memory, text);
+  if (const auto trained = checked(ss::detail::configs::parse_for_training, text)) {
+    // What can be trained can be planned, and it is the same job.
+    require(planned && planned->precision == trained->precision &&
+            planned->stage.number() == trained->stage.number() &&
+            planned->accumulation_steps == trained->accumulation_steps);
+  }
+  return 0;
+}

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <shardstep/deepspeed/read_config.hpp>
+
+#include "support/catch.hpp"
+#include "support/refusal.hpp"
+
+namespace ss = shardstep;
+namespace ds = shardstep::deepspeed;
+
+namespace test {
+
+/// As if `text` were the file "ds.json".
+inline ds::config read(std::string_view text, const ds::trainer_values& trainer = {}) {
+  return ss::detail::configs::parse_for_training(text, "ds.json", trainer);
+}
+
+inline std::string notes_of(const ds::config& config) {
+  std::string all;
+  for (const std::string& note : config.notes) {
+    all += note + "\n";
+  }
+  return all;
+}
+
+/// Such as "lion lr=0.001 beta1=0.9 ...".
+inline std::string text_of(const ss::any_rule& rule) {
+  std::string text;
+  const auto add = [&](std::string_view name, double value) {
+    text += ss::detail::concat(" ", name, "=", value);
+  };
+  std::visit(
+      [&](const auto& chosen) {
+        text = chosen.name;
+        ss::detail::for_each_hyperparameter(chosen, add);
+      },
+      rule);
+  return text;
+}
+
+inline void check_refused(std::string_view text, const std::string& why,
+                          const ds::trainer_values& trainer = {}) {
+  CAPTURE(text.substr(0, 200));
+  CHECK_THAT(refusal([&] { read(text, trainer); }), contains(why));
+}
+
+inline void check_noted(std::string_view text, const std::string& note,
+                        const ds::trainer_values& trainer = {}) {
+  CAPTURE(text);
+  CHECK_THAT(notes_of(read(text, trainer)), contains(note));
+}
+
+}  // namespace test
