@@ -5,7 +5,8 @@ target_include_directories(shardstep_flags PUBLIC flags PRIVATE ${PROJECT_SOURCE
 target_link_libraries(shardstep_flags PRIVATE shardstep_warnings)
 
 # It links neither kernels nor CUDA, so it runs anywhere, and looks for a GPU when it starts.
-add_executable(shardstep-plan plan/gpus.cpp plan/main.cpp plan/question.cpp plan/report.cpp)
+add_executable(shardstep-plan
+  plan/gpus.cpp plan/main.cpp plan/question.cpp plan/report.cpp plan/settings.cpp)
 target_link_libraries(shardstep-plan
   PRIVATE shardstep_flags shardstep::shardstep shardstep_warnings ${CMAKE_DL_LIBS})
 set_target_properties(shardstep-plan PROPERTIES UNITY_BUILD ON)

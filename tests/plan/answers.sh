@@ -67,6 +67,70 @@ LD_LIBRARY_PATH=$driver holds 1 '.cuda == "12.8" and .gpus[1].name == "Card \"1\
   (.problem | contains("GPU 1"))' --parameters 1.5B --ranks 2 --device cuda
 LD_LIBRARY_PATH=$driver says 0 'The job fits' --parameters 1B --device cuda
 
+# Configs. Each gives the plan of the flags that spell it out.
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+config=$folder/ds.json
+with_config=(--parameters 1B --ranks 4 --host-memory 1TB --config "$config")
+# plans_as 'FLAG...' FLAG...: the first are in place of the config, and the rest beside it.
+plans_as() {
+  local flags
+  read -ra flags <<<"$1"
+  holds 0 . --parameters 1B --ranks 4 --host-memory 1TB "${flags[@]}"
+  holds 0 "del(.notes, .shared_memory_bytes) == $(jq 'del(.notes, .shared_memory_bytes)' <<<"$output")" \
+    "${with_config[@]}" "${@:2}"
+}
+
+echo '{}' >"$config"
+plans_as '--zero 0 --precision fp32'
+echo '{fp16: {enabled: "auto"}, zero_optimization: {stage: "auto"}}' >"$config"
+plans_as ''
+
+cat >"$config" <<'JSON'
+{
+  "train_batch_size": 64, "train_micro_batch_size_per_gpu": 4,
+  "optimizer": {"type": "LION", "params": {"lr": RATE}},
+  "fp16": {"enabled": True},
+  "zero_optimization": {
+    "stage": 2, "overlap_comm": false,
+    "offload_optimizer": {"device": "nvme"}, "offload_param": {"device": "nvme"},
+  },
+}
+JSON
+spelt='--zero 2 --accumulate 4 --optimizer lion --precision fp16 --no-overlap --offload nvme'
+plans_as "$spelt"
+for flags in '--zero 3' '--accumulate 1' '--optimizer adam' '--precision fp32' '--offload none' \
+  '--zero 3 --states-only' '--zero 3 --offload cpu --gpu-memory 80GB'; do
+  read -ra words <<<"$flags"
+  plans_as "$spelt $flags" "${words[@]}"
+done
+
+echo '{bf16: true, zero_optimization: {stage: 2, cpu_offload: true}}' >"$config"
+plans_as '--zero 2 --offload cpu --gpu-memory 24GB' --gpu-memory 24GB
+holds 0 '.device == "cpu" and (.notes[0] | contains("give --gpu-memory"))' "${with_config[@]}"
+LD_LIBRARY_PATH=$driver holds 0 '.device == "cuda" and .notes == []' "${with_config[@]}" --ranks-per-host 1
+
+echo "{zero_optimization: {stage: 1, offload_optimizer: {device: nvme, nvme_path: '$program'}}}" >"$config"
+says 2 'it is a file' --parameters 1M --config "$config"
+says 0 "the free space in '$folder'" --parameters 1M --config "$config" --offload-dir "$folder"
+
+# Only what memory depends on must make sense.
+cat >"$config" <<'JSON'
+{
+  "train_batch_size": $BATCH,
+  "optimizer": {"type": "Lamb"}, "scheduler": {"type": "StepLR"}, "steps_per_print": 10,
+  "bf16": {"enabled": true}, "gradient_clipping": CLIP,
+  "zero_optimization": {"stage": STAGE, "ofload_param": {}}
+}
+JSON
+says 2 "ds.json:5: zero_optimization.stage: expected a whole number" "${with_config[@]}"
+plans_as '--zero 1' --zero 1
+says 0 "ds.json:3: optimizer.type: 'Lamb' is not supported" "${with_config[@]}" --zero 1
+holds 0 '.notes | length == 4 and (.[3] | endswith("did you mean offload_param?"))' \
+  "${with_config[@]}" --zero 1
+holds 0 '.stage == 1' --parameters 1M --config <(echo 'zero_optimization: true')
+says 2 "cannot read '$folder/none.json'" --config "$folder/none.json"
+
 says 2 "--parameters: '7 GB' is not a count" --parameters '7 GB'
 says 2 "--parameters: '1e30' is out of range" --parameters 1e30
 says 2 "--parameters needs a count from 1" --parameters 0

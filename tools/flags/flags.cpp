@@ -2,37 +2,24 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <numeric>
 #include <sstream>
-#include <utility>
 
+#include <shardstep/core/spelling.hpp>
 #include <shardstep/storage/precision_id.hpp>
 #include <shardstep/system/sizes.hpp>
 
 namespace cli {
 namespace {
 
-/// The fewest insertions, deletions and replacements that turn `from` into `to`.
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), std::size_t{0});
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 const flag& find_flag(std::span<const flag> flags, std::string_view name) {
-  const auto distance = [name](const flag& known) { return edit_distance(name, known.name); };
+  const auto distance = [name](const flag& known) {
+    return shardstep::detail::edit_distance(name, known.name);
+  };
   const flag& nearest = *std::ranges::min_element(flags, {}, distance);
   if (nearest.name == name) {
     return nearest;
   }
-  const bool is_close = distance(nearest) <= std::max<std::size_t>(2, nearest.name.size() / 3);
+  const bool is_close = shardstep::detail::looks_like(name, nearest.name);
   throw flag_error((name.starts_with('-') ? "unknown flag '" : "unexpected argument '") +
                    std::string(name) + "'; " +
                    (is_close ? "did you mean " + nearest.name + "?" : "--help lists the flags"));
@@ -135,7 +122,8 @@ flag_value precision(std::string& target) {
   return one_of(target, {shardstep::precision_names.begin(), shardstep::precision_names.end()});
 }
 
-void parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments) {
+flag_names parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments) {
+  flag_names given;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const std::size_t equals = arguments[i].find('=');
     const flag& found = find_flag(flags, arguments[i].substr(0, equals));
@@ -156,7 +144,9 @@ void parse_flags(std::span<const flag> flags, std::span<const std::string_view> 
     if (!accepts(found, text)) {
       throw flag_error(needs + ", not '" + std::string(text) + "'");
     }
+    given.insert(found.name);
   }
+  return given;
 }
 
 std::string describe_flags(std::span<const flag> flags) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -63,9 +64,11 @@ flag_value one_of(std::string& target, const std::vector<std::string_view>& choi
 /// One of `shardstep::precision_names`.
 flag_value precision(std::string& target);
 
+using flag_names = std::set<std::string, std::less<>>;
+
 /// Assigns each `--flag value` or `--flag=value` in turn, so the last of a repeated flag counts.
-/// Throws flag_error, naming the argument, for anything else.
-void parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments);
+/// Throws flag_error, naming the argument, for anything else. Returns the flags that were given.
+flag_names parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments);
 
 std::string describe_flags(std::span<const flag> flags);
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <variant>
 #include <vector>
 
-#include <shardstep/rules/any_rule.hpp>
-
 #include "flags.hpp"
+#include "settings.hpp"
 
 namespace plan {
 namespace {
@@ -15,6 +15,8 @@ std::vector<cli::flag> flags_of(question& q) {
   return {
       {"--parameters", cli::count(q.parameters), "the model's size, such as 7B or 7.5e9"},
       {"--largest-unit", cli::count(q.largest_unit), "parameters in a block [a typical GPT's]"},
+      {"--config", cli::file_name(q.config),
+       "a DeepSpeed config; flags that are given win over it"},
       {"--ranks", cli::whole_number(q.ranks, 1, 1 << 20), "ranks in the whole job"},
       {"--zero", cli::whole_number(q.zero, 0, 3), "ZeRO stage"},
       {"--accumulate", cli::whole_number(q.accumulate, 1, 65536), "micro-batches in a step"},
@@ -58,30 +60,28 @@ ss::layout equal_units(std::size_t parameters, std::size_t unit) {
   return model;
 }
 
-ss::job_shape job_of(const question& asked) {
-  const bool adam = asked.optimizer.starts_with("adam");
-  const std::size_t states = adam ? ss::adam::state_count : ss::lion::state_count;
-  ss::job_shape job{.bytes = ss::parameter_bytes::of(ss::parse_precision(asked.precision), states),
-                    .stage = ss::zero_stage{asked.zero},
-                    .ranks = asked.ranks,
-                    .on_gpu = asked.device == "cuda" || asked.gpu_memory || asked.offload == "cpu"};
+ss::job_shape job_of(const question& asked, const ss::deepspeed::config& settings, bool has_gpu) {
+  const auto states_of = []<class Rule>(const Rule& /*rule*/) { return Rule::state_count; };
+  // Configs nearly always offload to the CPU, so that alone does not ask for a GPU that is not
+  // here.
+  const bool offload_implies_gpu =
+      settings.options.offload.states == ss::tier::host && has_gpu && asked.device == "auto";
+  ss::job_shape job{
+      .bytes = ss::parameter_bytes::of(settings.precision, std::visit(states_of, settings.rule)),
+      .stage = settings.stage,
+      .ranks = asked.ranks,
+      .on_gpu = asked.device == "cuda" || asked.gpu_memory || asked.offload == "cpu" ||
+                offload_implies_gpu,
+      .options = settings.options};
   if (asked.device == "cpu" && job.on_gpu) {
     throw cli::flag_error("--gpu-memory and --offload cpu are for a GPU; leave out --device cpu");
   }
-  ss::zero_options& options = job.options;
-  options.max_micro_batches = asked.accumulate;
-  options.overlap = !asked.no_overlap;
-  (job.on_gpu ? options.budget.gpu_reserve : options.budget.host_reserve) =
-      asked.reserve.value_or(0);
-  if (asked.offload != "none") {
-    options.offload =
-        ss::offload_options::to(asked.offload == "cpu" ? ss::tier::host : ss::tier::disk,
-                                asked.states_only ? ss::zero<1>{} : job.stage, asked.offload_dir);
-  }
+  ss::memory_budget& budget = job.options.budget;
+  (job.on_gpu ? budget.gpu_reserve : budget.host_reserve) = asked.reserve.value_or(0);
   return job;
 }
 
-ss::machine machine_of(const question& asked, const gpu_survey& here, bool on_gpu,
+ss::machine machine_of(const question& asked, const gpu_survey& here, const ss::job_shape& job,
                        std::size_t ranks) {
   ss::machine where;
   const auto add = [&](ss::resource kind, const char* source, std::optional<std::size_t> bytes) {
@@ -91,7 +91,7 @@ ss::machine machine_of(const question& asked, const gpu_survey& here, bool on_gp
   };
   if (!asked.host_memory) {
     where.limits = ss::current_memory_limits();
-    const ss::folder_limits folder = ss::current_folder_limits(asked.offload_dir);
+    const ss::folder_limits folder = ss::current_folder_limits(job.options.offload.folder);
     if (!asked.disk) {
       where.limits.insert(where.limits.end(), folder.limits.begin(), folder.limits.end());
     }
@@ -106,7 +106,7 @@ ss::machine machine_of(const question& asked, const gpu_survey& here, bool on_gp
   }
 
   add(ss::resource::gpu_memory, "--gpu-memory", asked.gpu_memory);
-  if (on_gpu && !asked.gpu_memory) {
+  if (job.on_gpu && !asked.gpu_memory) {
     if (here.gpus.empty()) {
       throw cli::flag_error("the job needs a GPU, and this machine has none; give --gpu-memory");
     }
@@ -124,7 +124,7 @@ ss::machine machine_of(const question& asked, const gpu_survey& here, bool on_gp
 question parse_question(std::span<const std::string_view> arguments) {
   question asked;
   asked.ranks = 0;
-  parse_flags(flags_of(asked), arguments);
+  asked.given = parse_flags(flags_of(asked), arguments);
   asked.ranks = asked.ranks != 0 ? asked.ranks : std::max(1, asked.ranks_per_host);
   if (asked.ranks_per_host > asked.ranks) {
     throw cli::flag_error("--ranks-per-host " + std::to_string(asked.ranks_per_host) +
@@ -145,12 +145,21 @@ std::string help_text() {
 }
 
 scenario scenario_of(const question& asked, const gpu_survey& here) {
-  scenario made{.model = {}, .job = job_of(asked), .where = {}};
+  const ss::deepspeed::config settings = settings_of(asked);
+  scenario made{.model = {},
+                .job = job_of(asked, settings, !here.gpus.empty()),
+                .where = {},
+                .precision = settings.precision,
+                .notes = settings.notes};
+  if (settings.options.offload.states == ss::tier::host && !made.job.on_gpu) {
+    made.notes.push_back(asked.config +
+                         ": planning for CPU ranks, where offload to the CPU changes nothing; "
+                         "give --gpu-memory to plan for GPUs");
+  }
   const int usual = made.job.on_gpu ? 8 : 1;
   made.ranks_per_host = asked.ranks <= 8 ? asked.ranks : usual;
   made.ranks_per_host = asked.ranks_per_host != 0 ? asked.ranks_per_host : made.ranks_per_host;
-  made.where =
-      machine_of(asked, here, made.job.on_gpu, static_cast<std::size_t>(made.ranks_per_host));
+  made.where = machine_of(asked, here, made.job, static_cast<std::size_t>(made.ranks_per_host));
   if (const std::size_t parameters = asked.parameters.value_or(0); parameters > 0) {
     // Whole blocks for each rank, so that an estimate brings no padding with it.
     const std::size_t grain = ss::block_size * static_cast<std::size_t>(asked.ranks);

@@ -6,9 +6,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <shardstep/zero/fit.hpp>
 
+#include "flags.hpp"
 #include "gpus.hpp"
 
 namespace plan {
@@ -18,6 +20,7 @@ namespace ss = shardstep;
 struct question {
   std::optional<std::size_t> parameters;
   std::optional<std::size_t> largest_unit;
+  std::string config;  ///< Empty for none.
   int ranks = 1;
   int zero = 3;
   int accumulate = 1;
@@ -35,6 +38,7 @@ struct question {
   std::optional<std::size_t> memory_budget;
   std::optional<std::size_t> reserve;
   bool json = false;
+  cli::flag_names given;
 };
 
 /// Throws cli::flag_error, naming the flag and the value, if `arguments` are not valid.
@@ -47,6 +51,9 @@ struct scenario {
   ss::job_shape job;
   int ranks_per_host = 1;
   ss::machine where;
+  ss::precision_id precision{};
+  /// What was assumed, or passed over, in the config.
+  std::vector<std::string> notes{};
 };
 
 /// Whatever the flags leave out is taken from this machine.

@@ -36,9 +36,9 @@ void print_cell(std::ostream& out, std::size_t bytes) {
 
 void print_plan(std::ostream& out, const scenario& asked, const ss::memory_plan& memory) {
   out << "\njob        " << asked.model.parameters() << " parameters in units of up to "
-      << asked.largest_unit << "\n           ZeRO stage " << asked.job.stage.number() << " on "
-      << (asked.job.on_gpu ? "cuda" : "cpu") << ": ranks " << asked.job.ranks << ", on each host "
-      << asked.ranks_per_host << "\n\n";
+      << asked.largest_unit << "\n           ZeRO stage " << asked.job.stage.number() << " in "
+      << ss::name_of(asked.precision) << " on " << (asked.job.on_gpu ? "cuda" : "cpu") << ": ranks "
+      << asked.job.ranks << ", on each host " << asked.ranks_per_host << "\n\n";
   print_cell(out, "each rank");
   for (const auto& [purpose, bytes] : purposes_of({})) {
     print_cell(out, purpose);
@@ -96,6 +96,9 @@ void print_table(std::ostream& out, const answer& found) {
   for (const gpu& each : found.gpus.gpus) {
     out << "           " << each.name << ", " << ss::format_bytes(each.free_bytes) << " free\n";
   }
+  for (const std::string& note : found.asked.notes) {
+    out << "note       " << note << '\n';
+  }
   if (found.memory) {
     print_plan(out, found.asked, *found.memory);
   }
@@ -135,10 +138,13 @@ void print_json(std::ostream& out, const answer& found) {
           return concat(R"({"source": )", json_string(limit.source), R"(, "available_bytes": )",
                         limit.available, R"(, "needed_bytes": )", needed_under(limit, found), "}");
         }));
+  field("notes", json_list("[]", asked.notes, json_string));
   if (found.memory) {
     field("parameters", asked.model.parameters());
     field("largest_unit", asked.largest_unit);
     field("stage", asked.job.stage.number());
+    field("precision", json_string(ss::name_of(asked.precision)));
+    field("micro_batches", asked.job.options.max_micro_batches);
     field("device", json_string(asked.job.on_gpu ? "cuda" : "cpu"));
     field("ranks", asked.job.ranks);
     field("ranks_per_host", asked.ranks_per_host);

@@ -1,0 +1,74 @@
+#include "settings.hpp"
+
+#include <string>
+#include <variant>
+
+#include <shardstep/deepspeed/read_config.hpp>
+
+namespace plan {
+namespace {
+
+ss::any_rule rule_named(const std::string& optimizer) {
+  const auto name_of = [](const auto& rule) { return rule.name; };
+  for (const ss::any_rule& rule : {ss::any_rule{ss::adam{}}, {ss::lion{}}, {ss::adagrad{}}}) {
+    if (std::visit(name_of, rule) == optimizer) {
+      return rule;
+    }
+  }
+  return ss::adamw{};
+}
+
+ss::tier tier_named(const std::string& offload) {
+  if (offload == "none") {
+    return ss::tier::device;
+  }
+  return offload == "cpu" ? ss::tier::host : ss::tier::disk;
+}
+
+ss::deepspeed::config settings_from_flags(const question& asked) {
+  const ss::zero_stage stage{asked.zero};
+  return {.rule = rule_named(asked.optimizer),
+          .precision = ss::parse_precision(asked.precision),
+          .stage = stage,
+          .options = {.max_micro_batches = asked.accumulate,
+                      .offload = ss::offload_options::to(tier_named(asked.offload), stage,
+                                                         asked.offload_dir)}};
+}
+
+ss::deepspeed::config settings_from_file(const question& asked,
+                                         const ss::deepspeed::config& flags) {
+  namespace configs = ss::detail::configs;
+  const ss::deepspeed::trainer_values values{
+      .ranks = asked.ranks,
+      .rule = flags.rule,
+      .precision = flags.precision,
+      .stage = flags.stage,
+      .accumulation_steps = asked.accumulate,
+      .options = flags.options,
+      .overrides = {.rule = asked.given.contains("--optimizer"),
+                    .precision = asked.given.contains("--precision"),
+                    .stage = asked.given.contains("--zero"),
+                    .accumulation_steps = asked.given.contains("--accumulate"),
+                    .offload = asked.given.contains("--offload")}};
+  return configs::parse_for_memory(configs::read_bytes(asked.config), asked.config, values);
+}
+
+}  // namespace
+
+ss::deepspeed::config settings_of(const question& asked) {
+  ss::deepspeed::config settings = settings_from_flags(asked);
+  if (!asked.config.empty()) {
+    settings = settings_from_file(asked, settings);
+  }
+  ss::zero_options& options = settings.options;
+  options.overlap = options.overlap && !asked.no_overlap;
+  if (asked.states_only) {
+    options.offload.weights = options.offload.gradients = ss::tier::device;
+  }
+  if (asked.given.contains("--offload-dir")) {
+    options.offload.folder = asked.offload_dir;
+  }
+  return settings;
+}
+
+}  // namespace plan
