@@ -66,8 +66,7 @@ TEST_CASE("a config as people write it means what the clean one does") {
       "fp16": {"enabled": True, },  # } "
       "zero_optimization" : {
         "stage": 2.0// two
-        "reduce_bucket_size": 2e8,
-        "offload_optimizer": {"device": "NVMe" "nvme_path": "\/dé/€😀"},
+        "reduce_bucket_size": 2e8 "offload_optimizer": {"device": "NVMe" "nvme_path": "\/dé/€😀"},
         "offload_param": null,
       },
     } // the end)");

@@ -150,6 +150,7 @@ class hjson_parser {
       read_members(value, true, depth + 1);
     } else if (rest_.starts_with('"') || rest_.starts_with('\'')) {
       value.kind = node::form::quoted;
+      // No key takes several lines, so their indentation may stay.
       value.text = accept("'''") ? trimmed(take_until("'''")) : read_quoted();
     } else {
       value.text = trimmed(take(bare_length(in_list)));
@@ -177,6 +178,10 @@ class hjson_parser {
   [[nodiscard]] std::size_t bare_length(bool in_list) const {
     const std::string_view word = rest_.substr(0, rest_.find_first_of(" \t\n,}]#/"));
     const bool literal = is_null(word) || is_boolean(word) || number_in(word);
+    const std::size_t next = rest_.find_first_not_of(" \t", word.size());
+    if (literal && next != npos && rest_[next] == '"') {  // Hjson would swallow the next key.
+      return word.size();
+    }
     std::size_t brackets = 0;  // as in ${STAGE}
     for (std::size_t i = 0; i < rest_.size(); ++i) {
       const char letter = rest_[i];

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -52,9 +53,9 @@ inline bool is_boolean(std::string_view text) {
 /// Only those that a float can hold: no key has a use for more.
 inline std::optional<double> number_in(std::string_view text) {
   text.remove_prefix(text.starts_with('+') ? 1 : 0);
-  const char* const last = text.data() + text.size();
+  const char* const last = std::to_address(text.end());
   double value = 0.0;
-  const auto [end, fault] = std::from_chars(text.data(), last, value);
+  const auto [end, fault] = std::from_chars(std::to_address(text.begin()), last, value);
   return fault == std::errc{} && end == last && is_finite_float(value) ? std::optional{value}
                                                                        : std::nullopt;
 }

@@ -70,7 +70,7 @@ inline std::string decode(std::string_view bytes, const std::string& file) {
     fail(file, ": the file is larger than 1 MiB, the limit for a config; check the path");
   }
   // Without a byte-order mark, UTF-16 shows in the empty half of the first letter, which is ASCII.
-  const bool big = bytes.starts_with("\xfe\xff") || bytes.find('\0') == 0;
+  const bool big = bytes.starts_with("\xfe\xff") || bytes.starts_with('\0');
   const bool little = bytes.starts_with("\xff\xfe") || bytes.find('\0') == 1;
   const std::string utf8 = big || little ? from_utf16(bytes, big) : std::string{bytes};
 
