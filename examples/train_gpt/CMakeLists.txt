@@ -19,7 +19,8 @@ add_library(
   run_log.cpp
   sampling.cpp
   settings.cpp
-  stop_signals.cpp)
+  stop_signals.cpp
+  token_sequence.cpp)
 target_compile_features(train_gpt_parts PUBLIC cxx_std_20)
 target_include_directories(train_gpt_parts PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(train_gpt_parts PUBLIC shardstep_flags PRIVATE shardstep_warnings)
@@ -29,7 +30,8 @@ add_library(train_gpt_model STATIC model/gpt.cpp)
 target_compile_definitions(train_gpt_model PRIVATE EIGEN_DONT_PARALLELIZE)
 target_link_libraries(train_gpt_model PRIVATE train_gpt_parts Eigen3::Eigen shardstep_warnings)
 
-add_executable(train_gpt checkpoints.cpp launch.cpp main.cpp sharded_gpt.cpp trainer.cpp)
+add_executable(train_gpt checkpoints.cpp launch.cpp main.cpp model_folder.cpp sharded_gpt.cpp
+                         trainer.cpp)
 target_compile_definitions(
   train_gpt PRIVATE TRAIN_GPT_HEADERS="${shardstep_SOURCE_DIR}/include/shardstep")
 target_link_libraries(train_gpt PRIVATE train_gpt_model train_gpt_parts shardstep::io

@@ -13,6 +13,7 @@
 
 #include <shardstep/io.hpp>
 
+#include "model_folder.hpp"
 #include "sharded_gpt.hpp"
 
 namespace train_gpt {
@@ -26,11 +27,26 @@ constexpr const char* done_key = "steps done";
 ss::checkpoint_metadata recipe_of(const settings& run, const corpus& data) {
   std::ostringstream rate;
   rate << peak_rate(run);
-  return {{"--heads", std::to_string(run.model.heads)},
-          {"--lr", rate.str()},
-          {"--seed", std::to_string(run.seed)},
-          {"sequences per step", std::to_string(run.sequences_per_step())},
-          {"bytes of training text", std::to_string(data.training_text().size())}};
+  ss::checkpoint_metadata recipe{
+      {"--heads", std::to_string(run.model.heads)},
+      {"--lr", rate.str()},
+      {"--seed", std::to_string(run.seed)},
+      {"sequences per step", std::to_string(run.sequences_per_step())},
+      {data.tokens().unit() + " of training text", std::to_string(data.training_size())}};
+  if (!run.model_dir.empty()) {  // Otherwise it is part of wpe's shape.
+    recipe["--context"] = std::to_string(run.context);
+  }
+  return recipe;
+}
+
+ss::tensor_renamer names_in_files(const settings& run) {
+  return [&run](const std::string& name) { return run.name_prefix + name; };
+}
+
+/// Some files also hold the causal masks, or the tied embedding a second time.
+bool is_redundant(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name == "lm_head.weight";
 }
 
 void make_writable_folder(const std::string& flag, const fs::path& folder) {
@@ -65,8 +81,26 @@ settings prepare_outputs(settings run) {
       throw std::runtime_error("--export '" + run.export_file +
                                "' is a folder; name a file, such as model.safetensors");
     }
+    if (exports_a_folder(run)) {
+      check_export_folder(run);
+    } else if (!run.model_dir.empty()) {
+      std::cerr << "train_gpt: '" + run.export_file + "' will hold the weights alone; " +
+                       "for transformers, give --export a folder\n";
+    }
   }
   return run;
+}
+
+void load_model(ss::any_optimizer<>& optimizer, const settings& run) {
+  const ss::loaded_weights loaded =
+      ss::load_weights(optimizer, run.model_dir, {.name_in_file = names_in_files(run)});
+  for (const std::string& name : loaded.unused) {
+    if (!is_redundant(name)) {
+      throw std::runtime_error("the weights in '" + run.model_dir + "' include '" + name +
+                               "', which the GPT-2 of its config.json lacks; give --model a " +
+                               "language model's folder, with the config.json that belongs to it");
+    }
+  }
 }
 
 void save(ss::any_optimizer<>& optimizer, const settings& run, const corpus& data,
@@ -106,13 +140,17 @@ std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const 
   return done;
 }
 
-void export_model(ss::any_optimizer<>& optimizer, const settings& run) {
+void export_model(ss::any_optimizer<>& optimizer, const settings& run, ss::communicator_ref ranks) {
+  const ss::export_options options{.name_in_file = names_in_files(run)};
   if (run.export_type == "bf16") {
-    ss::export_weights<ss::bf16>(optimizer, run.export_file);
+    ss::export_weights<ss::bf16>(optimizer, run.export_file, options);
   } else if (run.export_type == "fp16") {
-    ss::export_weights<ss::fp16>(optimizer, run.export_file);
+    ss::export_weights<ss::fp16>(optimizer, run.export_file, options);
   } else {
-    ss::export_weights<float>(optimizer, run.export_file);
+    ss::export_weights<float>(optimizer, run.export_file, options);
+  }
+  if (exports_a_folder(run) && ranks.rank() == 0) {
+    complete_export(run);
   }
 }
 

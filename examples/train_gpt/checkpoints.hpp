@@ -1,4 +1,4 @@
-// --save, --resume and --export. All but the first function are collective.
+// --model's weights, --save, --resume and --export. All but the first function are collective.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@ namespace train_gpt {
 /// Returns the settings to run with, which never remove the checkpoints of another run.
 settings prepare_outputs(settings run);
 
+void load_model(shardstep::any_optimizer<>& optimizer, const settings& run);
+
 /// `done` counts the steps that overflowed too, as the batches and the schedule do.
 void save(shardstep::any_optimizer<>& optimizer, const settings& run, const corpus& data,
           std::uint64_t done);
@@ -23,6 +25,7 @@ void save(shardstep::any_optimizer<>& optimizer, const settings& run, const corp
 std::uint64_t resume(shardstep::any_optimizer<>& optimizer, const settings& run, const corpus& data,
                      std::ostream& out);
 
-void export_model(shardstep::any_optimizer<>& optimizer, const settings& run);
+void export_model(shardstep::any_optimizer<>& optimizer, const settings& run,
+                  shardstep::communicator_ref ranks);
 
 }  // namespace train_gpt

@@ -18,10 +18,10 @@ namespace fs = std::filesystem;
 constexpr std::size_t parts = 10;  // The last part is held back.
 constexpr std::size_t most_validation_sequences = 512;
 
-void append_sequence(batch& to, std::string_view text, std::size_t start) {
+void append_sequence(batch& to, const token_sequence& text, std::size_t start) {
   for (std::size_t i = start; i < start + to.length; ++i) {
-    to.inputs.push_back(static_cast<unsigned char>(text[i]));
-    to.targets.push_back(static_cast<unsigned char>(text[i + 1]));
+    to.inputs.push_back(text[i]);
+    to.targets.push_back(text[i + 1]);
   }
 }
 
@@ -52,45 +52,45 @@ void append_file(std::string& text, const fs::path& file) {
 
 }  // namespace
 
-corpus::corpus(std::string text, std::string_view source, std::size_t length)
-    : text_(std::move(text)), length_(length) {
-  if (const std::size_t needed = parts * (length + 1); text_.size() < needed) {
+corpus::corpus(std::string contents, std::string_view source, std::size_t length,
+               std::size_t vocabulary)
+    : tokens_(std::move(contents), source, vocabulary), length_(length) {
+  if (const std::size_t needed = parts * (length + 1); tokens_.size() < needed) {
     throw std::runtime_error("the data in '" + std::string(source) + "' is too short: it has " +
-                             std::to_string(text_.size()) + " bytes, and --context " +
-                             std::to_string(length) + " needs at least " + std::to_string(needed) +
-                             "; use a longer text or a smaller --context");
+                             std::to_string(tokens_.size()) + " " + tokens_.unit() +
+                             ", and --context " + std::to_string(length) + " needs at least " +
+                             std::to_string(needed) + "; use a longer text or a smaller --context");
   }
 }
 
-std::string_view corpus::training_text() const {
-  return std::string_view(text_).substr(0, text_.size() - (text_.size() / parts));
-}
+std::size_t corpus::validation_size() const { return tokens_.size() / parts; }
 
-std::string_view corpus::validation_text() const {
-  return std::string_view(text_).substr(training_text().size());
+std::vector<token> corpus::prompt() const {
+  batch first{.inputs = {}, .targets = {}, .length = length_};
+  append_sequence(first, tokens_, training_size());
+  return first.inputs;
 }
 
 batch corpus::training_batch(std::uint64_t seed, std::uint64_t step, std::size_t first,
                              std::size_t count) const {
-  const std::string_view text = training_text();
   batch result{.inputs = {}, .targets = {}, .length = length_};
   for (std::size_t sequence = first; sequence < first + count; ++sequence) {
     const std::uint64_t bits = random_bits(seed, purpose::batch_position, step, sequence);
-    append_sequence(result, text, bits % (text.size() - length_));
+    append_sequence(result, tokens_, bits % (training_size() - length_));
   }
   return result;
 }
 
 std::vector<batch> corpus::validation_batches(std::size_t batch_size) const {
-  const std::string_view text = validation_text();
-  const std::size_t sequences = std::min((text.size() - 1) / length_, most_validation_sequences);
-  const std::size_t stride = (text.size() - 1) / sequences;
+  const std::size_t inputs = validation_size() - 1;
+  const std::size_t sequences = std::min(inputs / length_, most_validation_sequences);
+  const std::size_t stride = inputs / sequences;
   std::vector<batch> batches;
   for (std::size_t sequence = 0; sequence < sequences; ++sequence) {
     if (sequence % batch_size == 0) {
       batches.push_back({.inputs = {}, .targets = {}, .length = length_});
     }
-    append_sequence(batches.back(), text, sequence * stride);
+    append_sequence(batches.back(), tokens_, training_size() + (sequence * stride));
   }
   return batches;
 }

@@ -1,4 +1,4 @@
-// The text to learn from, cut into batches. Each byte is a token.
+// The text to learn from, cut into batches.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/architecture.hpp"
+#include "token_sequence.hpp"
 
 namespace train_gpt {
 
@@ -21,9 +22,10 @@ struct batch {
 
 class corpus {
  public:
-  /// Holds back the last tenth of `text` for validation. Throws, naming `source`, unless that tenth
-  /// has room for a sequence of `length` tokens and the target of its last one.
-  corpus(std::string text, std::string_view source, std::size_t length);
+  /// Holds back the last tenth of `contents` for validation. Throws, naming `source`, unless that
+  /// tenth has room for a sequence of `length` tokens and the target of its last one.
+  corpus(std::string contents, std::string_view source, std::size_t length,
+         std::size_t vocabulary = byte_vocabulary);
 
   /// Sequences `first` to `first + count` of a step. Where each one starts depends on (seed, step,
   /// its number) alone, so any division among ranks and micro-batches trains on the same text.
@@ -34,11 +36,15 @@ class corpus {
   /// at most `batch_size`.
   [[nodiscard]] std::vector<batch> validation_batches(std::size_t batch_size) const;
 
-  [[nodiscard]] std::string_view training_text() const;
-  [[nodiscard]] std::string_view validation_text() const;
+  /// The first sequence of the text held back.
+  [[nodiscard]] std::vector<token> prompt() const;
+
+  [[nodiscard]] const token_sequence& tokens() const { return tokens_; }
+  [[nodiscard]] std::size_t training_size() const { return tokens_.size() - validation_size(); }
+  [[nodiscard]] std::size_t validation_size() const;
 
  private:
-  std::string text_;
+  token_sequence tokens_;
   std::size_t length_;
 };
 

@@ -1,5 +1,5 @@
-// Trains a byte-level GPT-2 through shardstep. trainer.cpp has the loop, sharded_gpt.cpp the calls
-// to the optimizer, and checkpoints.cpp those that save and resume.
+// Trains or fine-tunes a GPT-2 through shardstep. trainer.cpp has the loop, sharded_gpt.cpp the
+// calls to the optimizer, and checkpoints.cpp those that save and resume.
 #include <algorithm>
 #include <cstdio>
 #include <exception>

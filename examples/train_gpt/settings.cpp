@@ -1,6 +1,7 @@
 #include "settings.hpp"
 
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "flags.hpp"
@@ -11,7 +12,9 @@ namespace {
 // The upper limits keep every size that is derived from the flags far from overflow.
 std::vector<cli::flag> flags_of(settings& run) {
   return {
-      {"--data", cli::file_name(run.data), "text to train on [the library's own headers]"},
+      {"--data", cli::file_name(run.data),
+       "text or token file to train on [the library's own headers]"},
+      {"--model", cli::folder_name(run.model_dir), "fine-tune this Hugging Face GPT-2"},
       {"--log", cli::file_name(run.log), "write a JSON record for each step, and a last one"},
       {"--steps", cli::whole_number(run.steps, 1, 1'000'000'000), "the step to stop at"},
       {"--seed", cli::whole_number(run.seed, 0, std::numeric_limits<std::uint64_t>::max()),
@@ -34,6 +37,8 @@ std::vector<cli::flag> flags_of(settings& run) {
        "instruction set of the optimizer's kernels"},
       {"--timeout", cli::real_number(run.timeout, "SECONDS", 1e-3, 1e6),
        "how long a rank waits for the others"},
+      {"--no-overlap", cli::present(run.no_overlap),
+       "do without the thread and buffers for overlap"},
       {"--offload", cli::one_of(run.offload, {"none", "nvme"}),
        "keep the states in files, and at stage 3 everything"},
       {"--offload-dir", cli::folder_name(run.offload_dir), "the folder for those files"},
@@ -43,15 +48,16 @@ std::vector<cli::flag> flags_of(settings& run) {
        "also save after every so many steps"},
       {"--keep", cli::whole_number(run.keep, 0, 1'000'000), "checkpoints to keep; 0 keeps all"},
       {"--resume", cli::folder_name(run.resume), "go on from the latest checkpoint there, if any"},
-      {"--export", cli::file_name(run.export_file), "write the final weights as safetensors"},
+      {"--export", cli::file_name(run.export_file),
+       "write the final weights; with --model, a folder"},
       {"--export-type", cli::one_of(run.export_type, {"fp32", "bf16", "fp16"}), "their type"},
       {"--layers", cli::whole_number(run.model.layers, 1, 1024), "transformer blocks"},
       {"--width", cli::whole_number(run.model.width, 1, 65536), "size of a token's embedding"},
       {"--heads", cli::whole_number(run.model.heads, 1, 65536),
        "attention heads; must divide --width"},
-      {"--context", cli::whole_number(run.model.context, 1, 65536), "bytes in a sequence"},
+      {"--context", cli::whole_number(run.context, 1, 65536), "bytes or tokens in a sequence"},
       {"--sample", cli::whole_number(run.sample, 0, 1'000'000),
-       "bytes of text to write at the end"},
+       "tokens to write at the end; with --model, 40"},
   };
 }
 
@@ -59,8 +65,17 @@ std::vector<cli::flag> flags_of(settings& run) {
 
 settings parse_settings(std::span<const std::string_view> arguments) {
   settings run;
-  parse_flags(flags_of(run), arguments);
-  if (run.model.width % run.model.heads != 0) {
+  std::vector<cli::flag> flags = flags_of(run);
+  for (cli::flag& flag : flags) {
+    flag.value.assign = [&run, name = flag.name,
+                         assign = std::move(flag.value.assign)](std::string_view text) {
+      run.given.insert(name);
+      return assign(text);
+    };
+  }
+  parse_flags(flags, arguments);
+  run.model.context = run.context;
+  if (run.model_dir.empty() && run.model.width % run.model.heads != 0) {
     throw cli::flag_error("--heads " + std::to_string(run.model.heads) +
                           " does not divide --width " + std::to_string(run.model.width) +
                           "; make the width a multiple of the heads");
@@ -87,7 +102,7 @@ settings with_ranks(settings run, std::optional<int> processes) {
 std::string help_text() {
   settings defaults = with_ranks({}, std::nullopt);
   return "Usage: train_gpt [--flag VALUE | --flag=VALUE]...\n"
-         "Trains a byte-level GPT-2 through shardstep. Defaults are in brackets.\n\n" +
+         "Trains a byte-level GPT-2, or fine-tunes a real one. Defaults are in brackets.\n\n" +
          describe_flags(flags_of(defaults)) + "  --help              show this text\n";
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,6 +29,7 @@ struct settings {
   std::string isa = "auto";
   std::optional<double> lr;  ///< Empty for the optimizer's usual rate.
   double timeout = 600;      ///< In seconds.
+  bool no_overlap = false;
   std::string offload = "none";
   std::string offload_dir = ".";
   std::optional<std::size_t> memory_budget;
@@ -38,7 +40,11 @@ struct settings {
   std::string export_file;  ///< Empty for none.
   std::string export_type = "fp32";
   std::size_t sample = 400;
+  std::size_t context = 64;  ///< Tokens in a sequence; a loaded model may have room for more.
   gpt_config model;
+  std::string model_dir;        ///< Empty to start from random weights.
+  std::string name_prefix;      ///< What its files put before each tensor's name.
+  std::set<std::string> given;  ///< The flags on the command line.
 
   [[nodiscard]] std::size_t sequences_per_step() const {
     return static_cast<std::size_t>(ranks) * accumulate * batch;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <iomanip>
+#include <optional>
 #include <sstream>
 #include <utility>
 #include <variant>
@@ -25,12 +26,26 @@ ss::any_rule rule_named(const std::string& name) {
   return ss::adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
 }
 
+/// By default the optimizer has room to prefetch its largest unit. A real vocabulary makes the
+/// outer unit several blocks large, so then only blocks are prefetched.
+std::optional<std::size_t> prefetch_bytes(const settings& run) {
+  const std::size_t block = describe_block(run.model, 0).size();
+  if (describe_outer(run.model).size() < 2 * block) {
+    return std::nullopt;
+  }
+  const std::size_t weight_bytes = run.precision == "fp32" ? 4 : 2;
+  return (block + (block / 2)) *
+         weight_bytes;  // Padding needs more than one, and two would be waste.
+}
+
 ss::zero_options options_of(const settings& run) {
   const ss::tier where = run.offload == "nvme" ? ss::tier::disk : ss::tier::device;
   return {.max_grad_norm = 1.0,
           .max_micro_batches = static_cast<int>(run.accumulate),
           .max_gathered_units = 1,
           .max_open_gradients = 1,
+          .overlap = !run.no_overlap,
+          .prefetch_bytes = prefetch_bytes(run),
           .buckets = {.largest_resident_unit = 0},  // Even a toy model is really sharded.
           .offload = ss::offload_options::to(where, ss::zero_stage{run.zero}, run.offload_dir),
           .budget = {.host = run.memory_budget}};
@@ -40,7 +55,9 @@ ss::zero_options options_of(const settings& run) {
 
 double peak_rate(const settings& run) {
   const auto rate_of = [](const auto& rule) { return rule.lr; };
-  return run.lr.value_or(std::visit(rate_of, rule_named(run.optimizer)));
+  const double from_scratch = std::visit(rate_of, rule_named(run.optimizer));
+  // Steps of that size would undo what a pretrained model knows.
+  return run.lr.value_or(run.model_dir.empty() ? from_scratch : from_scratch / 30);
 }
 
 gpt_layout::gpt_layout(const gpt_config& config) {
@@ -65,8 +82,10 @@ sharded_gpt::sharded_gpt(const settings& run, ss::communicator_ref ranks, const 
       optimizer_(units_.layout, rule_named(run.optimizer), ss::parse_precision(run.precision),
                  ss::zero_stage{run.zero}, ranks, options_of(run), device),
       model_(run.model),
-      outer_(describe_outer(run.model), device),
-      block_(describe_block(run.model, 0), device) {
+      room_(run.model, device) {
+  if (!run.model_dir.empty()) {
+    return;
+  }
   optimizer_.initialize([&](ss::tensor_id id, std::size_t first, std::span<float> values) {
     const std::size_t tensor = ss::index_of(id);
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -75,32 +94,54 @@ sharded_gpt::sharded_gpt(const settings& run, ss::communicator_ref ranks, const 
   });
 }
 
-void sharded_gpt::forward(std::span<const token> inputs, std::size_t length) {
-  outer_.load_weights(optimizer_.gather(units_.outer));
-  model_.embed(outer_.weights, inputs, length);
-  for (std::size_t layer = 0; layer < units_.blocks.size(); ++layer) {
-    block_.load_weights(optimizer_.gather(units_.blocks[layer]));
-    model_.forward_block(layer, block_.weights);
-  }
-  model_.predict(outer_.weights);
+template <class Use>
+void sharded_gpt::with_weights(ss::unit_id unit, Use use) {
+  const auto gathered = optimizer_.gather(unit);
+  use(room_.weights(gathered));
+  room_.clear();
 }
 
-void sharded_gpt::backward(const batch& tokens) {
-  model_.backward_loss(outer_.weights, outer_.grads, tokens.targets, optimizer_.loss_scale());
-  for (std::size_t layer = units_.blocks.size(); layer-- > 0;) {
-    block_.load_weights(optimizer_.gather(units_.blocks[layer]));
-    model_.backward_block(layer, block_.weights, block_.grads);
-    optimizer_.reduce(block_.move_grads_into(optimizer_.gradients(units_.blocks[layer])));
+template <class Fill>
+void sharded_gpt::with_gradients(ss::unit_id unit, Fill fill) {
+  auto opened = optimizer_.gradients(unit, ss::gradient_start::unset);
+  const unit_spans<float> grads = room_.gradients(opened);
+  fill(grads);
+  room_.store(grads, opened);
+  room_.clear();
+  optimizer_.reduce(std::move(opened));
+}
+
+void sharded_gpt::forward_blocks(std::span<const token> inputs, std::size_t length) {
+  with_weights(units_.outer, [&](const auto& weights) { model_.embed(weights, inputs, length); });
+  for (std::size_t layer = 0; layer < units_.blocks.size(); ++layer) {
+    with_weights(units_.blocks[layer],
+                 [&](const auto& weights) { model_.forward_block(layer, weights); });
   }
-  // wte is tied: its gradient is whole only now, after its second use.
-  model_.backward_embed(outer_.grads, tokens.inputs);
-  optimizer_.reduce(outer_.move_grads_into(optimizer_.gradients(units_.outer)));
+}
+
+void sharded_gpt::forward(std::span<const token> inputs, std::size_t length) {
+  forward_blocks(inputs, length);
+  with_weights(units_.outer, [&](const auto& weights) { model_.predict(weights); });
 }
 
 double sharded_gpt::accumulate_gradients(const batch& tokens) {
-  forward(tokens.inputs, tokens.length);
-  backward(tokens);
-  return model_.loss(tokens.targets);
+  forward_blocks(tokens.inputs, tokens.length);
+  double loss = 0;
+  with_weights(units_.outer, [&](const auto& weights) {
+    model_.predict(weights);
+    loss = model_.loss(tokens.targets);
+    model_.backward_loss(weights, tokens.targets, optimizer_.loss_scale());
+  });
+  for (std::size_t layer = units_.blocks.size(); layer-- > 0;) {
+    with_weights(units_.blocks[layer], [&](const auto& weights) {
+      with_gradients(units_.blocks[layer],
+                     [&](const auto& grads) { model_.backward_block(layer, weights, grads); });
+    });
+  }
+  // wte is tied: its gradient is whole only now, after its second use.
+  with_gradients(units_.outer,
+                 [&](const auto& grads) { model_.backward_outer(grads, tokens.inputs); });
+  return loss;
 }
 
 ss::step_report sharded_gpt::step(double lr, std::size_t micro_batches) {

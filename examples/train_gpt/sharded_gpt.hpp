@@ -9,7 +9,7 @@
 #include <shardstep/shardstep.hpp>
 
 #include "corpus.hpp"
-#include "fp32_unit.hpp"
+#include "fp32_room.hpp"
 #include "model/architecture.hpp"
 #include "model/gpt.hpp"
 #include "settings.hpp"
@@ -33,6 +33,7 @@ double peak_rate(const settings& run);
 /// same calls in the same order, each with its own tokens.
 class sharded_gpt {
  public:
+  /// With --model it has no weights until they are loaded.
   sharded_gpt(const settings& run, ss::communicator_ref ranks, const ss::cpu<>& device);
 
   /// Runs a micro-batch forward and backward, hands its gradients over, and returns its loss.
@@ -54,14 +55,20 @@ class sharded_gpt {
   [[nodiscard]] ss::traffic_counters traffic() const { return optimizer_.traffic(); }
 
  private:
+  /// Gathers a unit, and calls `use(weights)`.
+  template <class Use>
+  void with_weights(ss::unit_id unit, Use use);
+  /// Opens a unit's gradients, calls `fill(grads)`, and reduces them.
+  template <class Fill>
+  void with_gradients(ss::unit_id unit, Fill fill);
+
+  void forward_blocks(std::span<const token> inputs, std::size_t length);
   void forward(std::span<const token> inputs, std::size_t length);
-  void backward(const batch& tokens);
 
   gpt_layout units_;
   ss::any_optimizer<> optimizer_;
   gpt<float> model_;
-  fp32_unit outer_;
-  fp32_unit block_;
+  fp32_room room_;
 };
 
 }  // namespace train_gpt

@@ -22,6 +22,7 @@
 #include "console.hpp"
 #include "corpus.hpp"
 #include "launch.hpp"
+#include "model_folder.hpp"
 #include "run_log.hpp"
 #include "sampling.hpp"
 #include "schedule.hpp"
@@ -38,21 +39,42 @@ std::string data_name(const settings& run) {
   return run.data.empty() ? "shardstep's headers" : run.data;
 }
 
-void refuse_overwriting(const fs::path& data, const std::string& flag, const std::string& output) {
-  if (std::error_code either_is_missing; fs::equivalent(data, output, either_is_missing)) {
-    throw std::runtime_error(flag + " '" + output + "' would overwrite the data in '" +
-                             data.string() + "'; give " + flag + " another name");
+void refuse_overwriting(const std::string& what, const std::vector<fs::path>& inputs,
+                        const settings& run) {
+  const auto check = [&](const fs::path& input, const std::string& flag,
+                         const std::string& output) {
+    if (std::error_code either_is_missing; fs::equivalent(input, output, either_is_missing)) {
+      throw std::runtime_error(flag + " '" + output + "' would overwrite the " + what + " in '" +
+                               input.string() + "'; give " + flag + " another name");
+    }
+  };
+  for (const fs::path& input : inputs) {
+    check(input, "--log", run.log);
+    check(input, "--export", run.export_file);
   }
 }
 
 corpus load_corpus(const settings& run) {
   const std::vector<fs::path> files =
       run.data.empty() ? headers_in(TRAIN_GPT_HEADERS) : std::vector<fs::path>{run.data};
-  for (const fs::path& file : files) {
-    refuse_overwriting(file, "--log", run.log);
-    refuse_overwriting(file, "--export", run.export_file);
+  refuse_overwriting("data", files, run);
+  return {read_files(files), data_name(run), run.context, run.model.vocabulary};
+}
+
+/// What every rank reads, and none changes.
+struct inputs {
+  corpus data;
+  std::vector<std::string> spellings;  ///< For the sample.
+};
+
+inputs read_inputs(const settings& run) {
+  refuse_overwriting("model", model_files(run), run);
+  inputs read{.data = load_corpus(run), .spellings = {}};
+  if (run.sample > 0) {
+    const bool are_bytes = run.model_dir.empty() || read.data.tokens().is_text();
+    read.spellings = are_bytes ? byte_spellings() : read_spellings(run);
   }
-  return {read_files(files), data_name(run), run.model.context};
+  return read;
 }
 
 /// Adds in rank order, so every rank gets the same bits.
@@ -64,12 +86,19 @@ double sum_over(ss::communicator_ref ranks, double value) {
 void describe_run(std::ostream& out, const settings& run, const corpus& data,
                   const sharded_gpt& model, const ss::cpu<>& device) {
   const ss::memory_use memory = model.memory().in_memory();
-  out << "data       " << data_name(run) << ": " << format_bytes(data.training_text().size())
-      << " to train on, " << format_bytes(data.validation_text().size()) << " held back\n"
+  const auto amount = [&](std::size_t size) {
+    return data.tokens().is_text() ? format_bytes(size) : std::to_string(size) + " tokens";
+  };
+  out << "data       " << data_name(run) << ": " << amount(data.training_size()) << " to train on, "
+      << amount(data.validation_size()) << " held back\n"
       << "model      " << model.parameters() << " parameters: layers " << run.model.layers
       << ", width " << run.model.width << ", heads " << run.model.heads << ", context "
-      << run.model.context << '\n'
-      << "optimizer  " << run.optimizer << " in " << run.precision << ": ZeRO stage " << run.zero
+      << run.context << '\n';
+  if (!run.model_dir.empty()) {
+    out << "           from " << run.model_dir << ": vocabulary " << run.model.vocabulary
+        << ", positions " << run.model.context << ", trained without dropout\n";
+  }
+  out << "optimizer  " << run.optimizer << " in " << run.precision << ": ZeRO stage " << run.zero
       << ", ranks " << run.ranks << " (" << run.comm << ")" << ", threads per rank "
       << device.thread_count() << ", isa " << ss::name_of(device.active_isa()) << '\n'
       << "memory     " << format_bytes(memory.total()) << " per rank: weights "
@@ -141,7 +170,7 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus&
                           sharded_gpt& model, ss::communicator_ref ranks, run_log& log,
                           std::ostream& out) {
   progress meter(out, isatty(STDOUT_FILENO) != 0, run.steps,
-                 run.sequences_per_step() * run.model.context);
+                 run.sequences_per_step() * run.context);
   for (bool stopping = false; done < run.steps && !stopping;) {
     const step_record record = train_step(++done, run, data, model, ranks);
     log.write(to_json(record));
@@ -156,7 +185,7 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus&
   return done;
 }
 
-void print_sample(const settings& run, const corpus& data, sharded_gpt& model,
+void print_sample(const settings& run, const inputs& input, sharded_gpt& model,
                   ss::communicator_ref ranks, std::ostream& out) {
   struct stopped : std::exception {};
   const auto predict = [&](std::span<const token> text) {
@@ -166,18 +195,21 @@ void print_sample(const settings& run, const corpus& data, sharded_gpt& model,
     return model.next_log_probabilities(text);
   };
   try {
-    const std::string sample = sample_text(
-        predict, data.validation_text().substr(0, run.model.context), run.sample, run.seed);
-    out << "\nsample:\n" << printable(sample) << '\n';
+    const auto sample = sample_tokens(predict, input.data.prompt(), run.sample, run.seed);
+    out << "\nsample:\n" << printable(spell(sample, input.spellings)) << '\n';
   } catch (const stopped&) {
     out << "\nstopped before the sample was written\n";
   }
 }
 
 /// Every rank runs all of this; rank 0 alone is heard.
-void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& device,
+void train_on_rank(const settings& run, const inputs& input, const ss::cpu<>& device,
                    ss::communicator_ref ranks) {
+  const corpus& data = input.data;
   sharded_gpt model(run, ranks, device);
+  if (!run.model_dir.empty()) {
+    load_model(model.optimizer(), run);
+  }
 
   std::ostream silence(nullptr);
   std::ostream& out = ranks.rank() == 0 ? std::cout : silence;
@@ -196,7 +228,7 @@ void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& dev
     describe_traffic(out, model.traffic() - before_training, done - resumed);
   }
   if (!run.export_file.empty()) {
-    export_model(model.optimizer(), run);
+    export_model(model.optimizer(), run, ranks);
   }
 
   const final_record result{
@@ -210,23 +242,24 @@ void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& dev
       << "   weights_hash " << result.weights_hash << '\n';
 
   if (run.sample > 0) {
-    print_sample(run, data, model, ranks, out);
+    print_sample(run, input, model, ranks, out);
   }
 }
 
 }  // namespace
 
-void train(const settings& asked) {
+void train(const settings& flags) {
+  const settings asked = with_model(flags);
   if (!asked.save.empty()) {
     catch_stop_signals();
   }
-  const corpus data = load_corpus(asked);
+  const inputs input = read_inputs(asked);
   const ss::cpu<> device{.threads = asked.threads, .force_isa = ss::parse_isa(asked.isa)};
   if (!ss::cpu<>::can_run(device.force_isa)) {
     throw std::runtime_error("this CPU cannot run --isa " + asked.isa + "; use --isa auto");
   }
   launch(prepare_outputs(asked), [&](const settings& run, ss::communicator_ref ranks) {
-    train_on_rank(run, data, device.shared_by(ranks.ranks_in_process()), ranks);
+    train_on_rank(run, input, device.shared_by(ranks.ranks_in_process()), ranks);
   });
 }
 

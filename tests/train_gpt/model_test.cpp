@@ -19,6 +19,13 @@ namespace {
 constexpr gpt_config config{.vocabulary = 11, .context = 7, .width = 6, .heads = 2, .layers = 2};
 constexpr std::size_t length = 5;
 
+using unit_values = std::vector<std::vector<double>>;
+
+template <class T>
+unit_spans<T> spans_of(unit_values& values) {
+  return {values.begin(), values.end()};
+}
+
 std::vector<double> noise(std::size_t size, std::size_t key) {
   std::vector<double> values(size);
   for (std::size_t i = 0; i < size; ++i) {
@@ -31,7 +38,7 @@ std::vector<double> noise(std::size_t size, std::size_t key) {
 struct small_model {
   std::vector<unit_description> units{describe_outer(config), describe_block(config, 0),
                                       describe_block(config, 1)};
-  std::vector<unit_values<double>> weights;
+  std::vector<unit_values> weights;
   std::vector<token> inputs{3, 1, 4, 1, 5, 9, 2, 6, 5, 3};
   std::vector<token> targets{1, 4, 1, 5, 10, 2, 6, 5, 3, 0};
   gpt<double> model{config};
@@ -46,11 +53,11 @@ struct small_model {
   }
 
   void forward(std::span<const token> tokens, std::size_t sequence_length) {
-    model.embed(weights[0], tokens, sequence_length);
+    model.embed(spans_of<const double>(weights[0]), tokens, sequence_length);
     for (std::size_t layer = 0; layer < config.layers; ++layer) {
-      model.forward_block(layer, weights[1 + layer]);
+      model.forward_block(layer, spans_of<const double>(weights[1 + layer]));
     }
-    model.predict(weights[0]);
+    model.predict(spans_of<const double>(weights[0]));
   }
 
   double loss() {
@@ -58,13 +65,14 @@ struct small_model {
     return model.loss(targets);
   }
 
-  void add_gradients(std::vector<unit_values<double>>& grads, double loss_scale) {
+  void add_gradients(std::vector<unit_values>& grads, double loss_scale) {
     forward(inputs, length);
-    model.backward_loss(weights[0], grads[0], targets, loss_scale);
+    model.backward_loss(spans_of<const double>(weights[0]), targets, loss_scale);
     for (std::size_t layer = config.layers; layer-- > 0;) {
-      model.backward_block(layer, weights[1 + layer], grads[1 + layer]);
+      model.backward_block(layer, spans_of<const double>(weights[1 + layer]),
+                           spans_of<double>(grads[1 + layer]));
     }
-    model.backward_embed(grads[0], inputs);
+    model.backward_outer(spans_of<double>(grads[0]), inputs);
   }
 
   [[nodiscard]] testing::reference_gpt reference() const {
@@ -101,10 +109,13 @@ TEST_CASE("predictions and loss equal those of GPT-2 in plain loops", "[train_gp
 
 TEST_CASE("each element's gradient equals its finite difference", "[train_gpt]") {
   small_model small;
-  std::vector<unit_values<double>> grads;
+  std::vector<unit_values> grads;
   grads.reserve(small.units.size());
   for (const unit_description& unit : small.units) {
-    grads.push_back(zeros_like<double>(unit));
+    grads.emplace_back();
+    for (const tensor_description& tensor : unit.tensors) {
+      grads.back().emplace_back(tensor.size());
+    }
   }
   // The scales sum to one, which also shows that gradients are scaled and added.
   small.add_gradients(grads, 0.25);
@@ -131,6 +142,40 @@ TEST_CASE("each element's gradient equals its finite difference", "[train_gpt]")
       }
       CHECK(largest > 1e-4);  // The tolerance is far below what is being measured.
     }
+  }
+}
+
+TEST_CASE("every slice of a large vocabulary gets its gradient", "[train_gpt]") {
+  constexpr gpt_config large{.vocabulary = 1100, .context = 3, .width = 4, .heads = 1, .layers = 0};
+  const std::vector<token> inputs{1099, 0, 512};
+  const std::vector<token> targets{511, 1024, 700};
+  unit_values weights;
+  unit_values grads;
+  for (const tensor_description& tensor : describe_outer(large).tensors) {
+    weights.push_back(noise(tensor.size(), weights.size()));
+    grads.emplace_back(tensor.size());
+  }
+  gpt<double> model(large);
+  const auto loss = [&] {
+    model.embed(spans_of<const double>(weights), inputs, inputs.size());
+    model.predict(spans_of<const double>(weights));
+    return model.loss(targets);
+  };
+  loss();
+  model.backward_loss(spans_of<const double>(weights), targets, 1);
+  model.backward_outer(spans_of<double>(grads), inputs);
+
+  constexpr double h = 1e-5;
+  for (const std::size_t id : {0U, 511U, 512U, 700U, 1023U, 1024U, 1099U}) {
+    double& weight = weights[outer::wte][id * large.width];
+    weight += h;
+    const double above = loss();
+    weight -= 2 * h;
+    const double expected = (above - loss()) / (2 * h);
+    weight += h;
+    CAPTURE(id, expected);
+    CHECK(std::abs(expected) > 1e-5);
+    CHECK(std::abs(grads[outer::wte][id * large.width] - expected) < 1e-8);
   }
 }
 

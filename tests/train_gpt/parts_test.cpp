@@ -125,10 +125,20 @@ TEST_CASE("a sample feeds on its own output", "[train_gpt]") {
     logits.at(window.front()) = 0;
     return logits;
   };
-  CHECK(sample_text(repeat_oldest, "ab\xff", 7, 1) ==
+  const std::vector<token> prompt{'a', 'b', 0xff};
+  CHECK(spell(sample_tokens(repeat_oldest, prompt, 7, 1), byte_spellings()) ==
         "ab\xff"
         "ab\xff"
         "a");
+}
+
+TEST_CASE("the keys of vocab.json stand for bytes", "[train_gpt]") {
+  CHECK(bytes_of_piece("\u0120the\u010a") == " the\n");
+  CHECK(bytes_of_piece("caf\u00c3\u00a9") == "caf\u00e9");
+  CHECK(bytes_of_piece("\u0100\u0121\u0142\u0143") == std::string("\0\x7f\xa0\xad", 4));
+  for (const char* foreign : {"\u0144", "\u2581the", "a\xc3"}) {
+    CHECK(bytes_of_piece(foreign).empty());
+  }
 }
 
 TEST_CASE("records are JSON, with null for what is not finite", "[train_gpt]") {

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace train_gpt::testing {
 namespace {
@@ -50,7 +51,8 @@ std::vector<double> training_run::column(const std::string& key) const {
   return values;
 }
 
-workspace::workspace() : directory_(make_temporary_directory()) {
+workspace::workspace(std::string first_flags)
+    : directory_(make_temporary_directory()), first_flags_(std::move(first_flags)) {
   std::ostringstream text;
   for (int n = 1; n <= 100; ++n) {
     text << "the square of " << n << " is " << n * n << ".\n";
@@ -64,9 +66,7 @@ workspace::~workspace() {
 }
 
 std::string workspace::command_for(const std::string& flags) const {
-  // An odd width, so that shards and vector loops have ragged ends.
-  const std::string tiny = "--layers 2 --width 15 --heads 3 --context 8 --batch 2 --sample 0";
-  return "cd '" + directory_.string() + "' && exec " TRAIN_GPT_COMMAND " " + tiny + " --steps 4 " +
+  return "cd '" + directory_.string() + "' && exec " TRAIN_GPT_COMMAND " " + first_flags_ + ' ' +
          flags + " >stdout 2>stderr";
 }
 

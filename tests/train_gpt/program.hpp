@@ -31,14 +31,18 @@ struct outcome {
 /// A working directory that starts with one file, text.txt.
 class workspace {
  public:
-  workspace();
+  /// An odd width, so that shards and vector loops have ragged ends.
+  static constexpr const char* tiny =
+      "--layers 2 --width 15 --heads 3 --context 8 --batch 2 --sample 0 --steps 4";
+
+  explicit workspace(std::string first_flags = tiny);
   workspace(const workspace&) = delete;
   workspace(workspace&&) = delete;
   workspace& operator=(const workspace&) = delete;
   workspace& operator=(workspace&&) = delete;
   ~workspace();
 
-  /// Runs with a tiny model and then `flags`, which the shell splits and which may override it.
+  /// Runs with `first_flags` and then `flags`, which the shell splits and which may override them.
   [[nodiscard]] outcome run(const std::string& flags) const;
 
   /// The same, but sends the program a signal `delay` after the file `ready` has `lines` lines. If
@@ -57,6 +61,7 @@ class workspace {
   [[nodiscard]] std::string command_for(const std::string& flags) const;
 
   std::filesystem::path directory_;
+  std::string first_flags_;
 };
 
 inline bool contains(std::string_view text, std::string_view part) {

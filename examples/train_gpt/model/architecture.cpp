@@ -41,6 +41,14 @@ float tensor_description::initial_value(std::uint64_t seed, std::size_t tensor,
   return static_cast<float>(initial_mean + (initial_deviation * noise));
 }
 
+std::size_t unit_description::size() const {
+  std::size_t total = 0;
+  for (const tensor_description& tensor : tensors) {
+    total += tensor.size();
+  }
+  return total;
+}
+
 unit_description describe_outer(const gpt_config& config) {
   unit_description unit{.name = "outer", .tensors = {}};
   add_embedding(unit, "wte", config.vocabulary, config.width);

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,11 @@ namespace train_gpt {
 
 using token = std::uint32_t;
 
+/// A model with this vocabulary reads a text as it is, each byte as a token.
+inline constexpr std::size_t byte_vocabulary = 256;
+
 struct gpt_config {
-  std::size_t vocabulary = 256;
+  std::size_t vocabulary = byte_vocabulary;
   std::size_t context = 64;  ///< The most tokens in one sequence.
   std::size_t width = 128;   ///< A multiple of `heads`.
   std::size_t heads = 4;
@@ -53,22 +57,15 @@ struct tensor_description {
 struct unit_description {
   std::string name;
   std::vector<tensor_description> tensors;
+
+  [[nodiscard]] std::size_t size() const;
 };
 
 unit_description describe_outer(const gpt_config& config);
 unit_description describe_block(const gpt_config& config, std::size_t layer);
 
-/// The weights or the gradients of one unit: a flat array for each position.
-template <class Real>
-using unit_values = std::vector<std::vector<Real>>;
-
-template <class Real>
-unit_values<Real> zeros_like(const unit_description& unit) {
-  unit_values<Real> values;
-  for (const tensor_description& tensor : unit.tensors) {
-    values.emplace_back(tensor.size());
-  }
-  return values;
-}
+/// The weights (T is const) or the gradients of one unit: a flat array for each position.
+template <class T>
+using unit_spans = std::vector<std::span<T>>;
 
 }  // namespace train_gpt

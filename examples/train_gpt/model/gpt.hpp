@@ -20,7 +20,8 @@ namespace train_gpt {
 template <std::floating_point Real>
 class gpt {
  public:
-  using unit = unit_values<Real>;
+  using weights = unit_spans<const Real>;
+  using gradients = unit_spans<Real>;
 
   explicit gpt(const gpt_config& config);
   gpt(const gpt&) = delete;
@@ -30,9 +31,9 @@ class gpt {
   ~gpt();
 
   /// `inputs` holds one or more sequences of `length` tokens, which is at most the context.
-  void embed(const unit& outer_weights, std::span<const token> inputs, std::size_t length);
-  void forward_block(std::size_t layer, const unit& block_weights);
-  void predict(const unit& outer_weights);
+  void embed(const weights& outer_weights, std::span<const token> inputs, std::size_t length);
+  void forward_block(std::size_t layer, const weights& block_weights);
+  void predict(const weights& outer_weights);
 
   /// The log-probability of each token coming after the last input.
   [[nodiscard]] std::vector<Real> next_log_probabilities() const;
@@ -40,11 +41,14 @@ class gpt {
   /// Mean cross-entropy in nats, where `targets` holds the token that follows each input.
   [[nodiscard]] double loss(std::span<const token> targets) const;
 
-  /// Starts the backward pass of `loss_scale * loss(targets)`.
-  void backward_loss(const unit& outer_weights, unit& outer_grads, std::span<const token> targets,
+  /// Starts the backward pass of `loss_scale * loss(targets)`, and uses up the predictions.
+  void backward_loss(const weights& outer_weights, std::span<const token> targets,
                      double loss_scale);
-  void backward_block(std::size_t layer, const unit& block_weights, unit& block_grads);
-  void backward_embed(unit& outer_grads, std::span<const token> inputs);
+  void backward_block(std::size_t layer, const weights& block_weights,
+                      const gradients& block_grads);
+  /// All of the outer unit's gradients come here, those of the output layer too, so that they need
+  /// no room while the blocks' do.
+  void backward_outer(const gradients& outer_grads, std::span<const token> inputs);
 
  private:
   struct activations;

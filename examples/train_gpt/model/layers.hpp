@@ -2,9 +2,9 @@
 // takes dy, the gradient of the loss with respect to the output, adds to the gradients of the
 // layer's parameters, and returns dx.
 //
-// Eigen picks the order of a sum from the address of its operands or its destination. So sums are
-// always evaluated in Eigen's own aligned matrices, and only then added to the caller's memory:
-// results do not depend on where that lies.
+// Eigen picks the order of a sum from the address of its operands or its destination, except in a
+// matrix product of some size. So other sums are evaluated in Eigen's own aligned matrices, and
+// only then added to the caller's memory: results do not depend on where that lies.
 #pragma once
 
 #include <Eigen/Core>
@@ -61,7 +61,7 @@ class linear {
 
   [[nodiscard]] matrix<Real> backward(weight_and_bias<const Real> parameters,
                                       weight_and_bias<Real> grads, const matrix<Real>& dy) const {
-    as_matrix(grads.weight, dy.cols()) += matrix<Real>(x_.transpose() * dy);
+    as_matrix(grads.weight, dy.cols()).noalias() += x_.transpose() * dy;
     add_rows(grads.bias, dy);
     return dy * as_matrix(parameters.weight, dy.cols()).transpose();
   }
