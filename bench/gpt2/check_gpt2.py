@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -82,7 +83,8 @@ def run_pytorch(model: Path, tokens: Path, export: Path) -> dict[str, Any]:
 
 def print_table(titles: list[str], rows: list[list[object]]) -> None:
     print()
-    for cells in (titles, ["---"] * len(titles), *rows):
+    lines: list[Sequence[object]] = [titles, ["---"] * len(titles), *rows]
+    for cells in lines:
         print("| " + " | ".join(map(str, cells)) + " |")
 
 

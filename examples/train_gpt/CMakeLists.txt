@@ -30,8 +30,8 @@ add_library(train_gpt_model STATIC model/gpt.cpp)
 target_compile_definitions(train_gpt_model PRIVATE EIGEN_DONT_PARALLELIZE)
 target_link_libraries(train_gpt_model PRIVATE train_gpt_parts Eigen3::Eigen shardstep_warnings)
 
-add_executable(train_gpt checkpoints.cpp launch.cpp main.cpp model_folder.cpp sharded_gpt.cpp
-                         trainer.cpp)
+add_executable(train_gpt checkpoints.cpp launch.cpp main.cpp model_folder.cpp recipe.cpp
+                         sharded_gpt.cpp trainer.cpp)
 target_compile_definitions(
   train_gpt PRIVATE TRAIN_GPT_HEADERS="${shardstep_SOURCE_DIR}/include/shardstep")
 target_link_libraries(train_gpt PRIVATE train_gpt_model train_gpt_parts shardstep::io

@@ -14,29 +14,29 @@
 #include <shardstep/io.hpp>
 
 #include "model_folder.hpp"
-#include "sharded_gpt.hpp"
 
 namespace train_gpt {
 namespace {
 
 namespace fs = std::filesystem;
+namespace ss = shardstep;
 
 constexpr const char* done_key = "steps done";
 
 /// What shapes a run without being part of the optimizer.
-ss::checkpoint_metadata recipe_of(const settings& run, const corpus& data) {
+ss::checkpoint_metadata circumstances_of(const settings& run, const corpus& data) {
   std::ostringstream rate;
-  rate << peak_rate(run);
-  ss::checkpoint_metadata recipe{
+  rate << run.lr.value_or(0);
+  ss::checkpoint_metadata facts{
       {"--heads", std::to_string(run.model.heads)},
       {"--lr", rate.str()},
       {"--seed", std::to_string(run.seed)},
       {"sequences per step", std::to_string(run.sequences_per_step())},
       {data.tokens().unit() + " of training text", std::to_string(data.training_size())}};
   if (!run.model_dir.empty()) {  // Otherwise it is part of wpe's shape.
-    recipe["--context"] = std::to_string(run.context);
+    facts["--context"] = std::to_string(run.context);
   }
-  return recipe;
+  return facts;
 }
 
 ss::tensor_renamer names_in_files(const settings& run) {
@@ -105,7 +105,7 @@ void load_model(ss::any_optimizer<>& optimizer, const settings& run) {
 
 void save(ss::any_optimizer<>& optimizer, const settings& run, const corpus& data,
           std::uint64_t done) {
-  ss::save_options options{.keep = run.keep, .metadata = recipe_of(run, data)};
+  ss::save_options options{.keep = run.keep, .metadata = circumstances_of(run, data)};
   options.metadata[done_key] = std::to_string(done);
   ss::save_checkpoint(optimizer, run.save, options);
 }
@@ -129,7 +129,7 @@ std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const 
     throw std::runtime_error("'" + path + "' is of another model; use --heads " + saved["--heads"]);
   }
   out << "resume     after step " << done << ", from " << path << '\n';
-  for (const auto& [what, now] : recipe_of(run, data)) {
+  for (const auto& [what, now] : circumstances_of(run, data)) {
     if (saved[what] != now) {
       out << "           " << what << " was " << saved[what] << ", and is now " << now << '\n';
     }

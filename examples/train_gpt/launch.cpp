@@ -14,12 +14,13 @@ namespace train_gpt {
 
 namespace ss = shardstep;
 
-void launch(const settings& asked, const rank_work& work) {
+void launch(const settings& asked, const std::function<rank_work(const settings&)>& prepare) {
   const std::chrono::duration<double> timeout(asked.timeout);
   if (asked.comm == "mpi") {
 #ifdef TRAIN_GPT_MPI
-    ss::run_mpi([&](ss::mpi_communicator& ranks) { work(with_ranks(asked, ranks.size()), ranks); },
-                {.timeout = timeout});
+    ss::run_mpi(
+        [&](ss::mpi_communicator& ranks) { prepare(with_ranks(asked, ranks.size()))(ranks); },
+        {.timeout = timeout});
     return;
 #else
     throw cli::flag_error(
@@ -27,7 +28,8 @@ void launch(const settings& asked, const rank_work& work) {
 #endif
   }
   const settings run = with_ranks(asked, std::nullopt);
-  ss::run_ranks(run.ranks, [&](ss::thread_communicator& ranks) { work(run, ranks); },
+  const rank_work work = prepare(run);
+  ss::run_ranks(run.ranks, [&](ss::thread_communicator& ranks) { work(ranks); },
                 {.timeout = timeout});
 }
 

@@ -9,9 +9,10 @@
 
 namespace train_gpt {
 
-/// It gets the settings with the number of ranks filled in.
-using rank_work = std::function<void(const settings&, shardstep::communicator_ref)>;
+using rank_work = std::function<void(shardstep::communicator_ref)>;
 
-void launch(const settings& asked, const rank_work& work);
+/// Calls `prepare` once in each process, with the number of ranks filled in, and has each of that
+/// process's ranks do what it returns.
+void launch(const settings& asked, const std::function<rank_work(const settings&)>& prepare);
 
 }  // namespace train_gpt

@@ -1,4 +1,4 @@
-// The learning-rate schedule.
+// The learning-rate schedule of a run without --config.
 #pragma once
 
 #include <algorithm>
@@ -6,10 +6,12 @@
 
 namespace train_gpt {
 
+inline constexpr std::int64_t warmup_steps = 50;
+
 /// The share of the peak rate at `step` (from 1): a linear warm-up, a linear decay, then a floor.
 /// It ignores where the run will stop, so a short run is the exact beginning of a long one.
 constexpr double rate_factor(std::uint64_t step) {
-  constexpr double warmed_up = 50;
+  constexpr double warmed_up = warmup_steps;
   constexpr double decayed = 1000;
   constexpr double floor = 0.1;
 

@@ -1,7 +1,6 @@
 #include "settings.hpp"
 
 #include <limits>
-#include <utility>
 #include <vector>
 
 #include "flags.hpp"
@@ -15,6 +14,7 @@ std::vector<cli::flag> flags_of(settings& run) {
       {"--data", cli::file_name(run.data),
        "text or token file to train on [the library's own headers]"},
       {"--model", cli::folder_name(run.model_dir), "fine-tune this Hugging Face GPT-2"},
+      {"--config", cli::file_name(run.config), "a DeepSpeed config; other flags override it"},
       {"--log", cli::file_name(run.log), "write a JSON record for each step, and a last one"},
       {"--steps", cli::whole_number(run.steps, 1, 1'000'000'000), "the step to stop at"},
       {"--seed", cli::whole_number(run.seed, 0, std::numeric_limits<std::uint64_t>::max()),
@@ -26,9 +26,10 @@ std::vector<cli::flag> flags_of(settings& run) {
       {"--threads", cli::whole_number(run.threads, 0, 1024),
        "optimizer threads for each rank; 0 is automatic"},
       {"--zero", cli::whole_number(run.zero, 0, 3), "ZeRO stage: 0, 1, 2 or 3"},
-      {"--batch", cli::whole_number(run.batch, 1, 65536),
+      {"--batch", cli::whole_number(run.batch, 1, largest_batch),
        "sequences for each rank and micro-batch"},
-      {"--accumulate", cli::whole_number(run.accumulate, 1, 65536), "micro-batches in a step"},
+      {"--accumulate", cli::whole_number(run.accumulate, 1, largest_batch),
+       "micro-batches in a step"},
       {"--optimizer", cli::one_of(run.optimizer, {"adamw", "adam", "lion", "adagrad"}),
        "the update rule"},
       {"--lr", cli::real_number(run.lr, "RATE", 0, 1e9), "peak learning rate [by optimizer]"},
@@ -65,15 +66,7 @@ std::vector<cli::flag> flags_of(settings& run) {
 
 settings parse_settings(std::span<const std::string_view> arguments) {
   settings run;
-  std::vector<cli::flag> flags = flags_of(run);
-  for (cli::flag& flag : flags) {
-    flag.value.assign = [&run, name = flag.name,
-                         assign = std::move(flag.value.assign)](std::string_view text) {
-      run.given.insert(name);
-      return assign(text);
-    };
-  }
-  parse_flags(flags, arguments);
+  run.given = parse_flags(flags_of(run), arguments);
   run.model.context = run.context;
   if (run.model_dir.empty() && run.model.width % run.model.heads != 0) {
     throw cli::flag_error("--heads " + std::to_string(run.model.heads) +

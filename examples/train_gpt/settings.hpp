@@ -4,18 +4,22 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "flags.hpp"
 #include "model/architecture.hpp"
 
 namespace train_gpt {
 
+/// The most sequences in a micro-batch, and the most micro-batches in a step.
+inline constexpr int largest_batch = 65536;
+
 struct settings {
-  std::string data;  ///< Empty for the library's headers.
-  std::string log;   ///< Empty for none.
+  std::string data;    ///< Empty for the library's headers.
+  std::string log;     ///< Empty for none.
+  std::string config;  ///< Empty for none.
   std::uint64_t steps = 1000;
   std::uint64_t seed = 1;
   std::string comm = "threads";
@@ -27,7 +31,7 @@ struct settings {
   std::string optimizer = "adamw";
   std::string precision = "bf16";
   std::string isa = "auto";
-  std::optional<double> lr;  ///< Empty for the optimizer's usual rate.
+  std::optional<double> lr;  ///< Empty for the usual rate, until `with_recipe`.
   double timeout = 600;      ///< In seconds.
   bool no_overlap = false;
   std::string offload = "none";
@@ -42,9 +46,9 @@ struct settings {
   std::size_t sample = 400;
   std::size_t context = 64;  ///< Tokens in a sequence; a loaded model may have room for more.
   gpt_config model;
-  std::string model_dir;        ///< Empty to start from random weights.
-  std::string name_prefix;      ///< What its files put before each tensor's name.
-  std::set<std::string> given;  ///< The flags on the command line.
+  std::string model_dir;    ///< Empty to start from random weights.
+  std::string name_prefix;  ///< What its files put before each tensor's name.
+  cli::flag_names given;    ///< The flags on the command line.
 
   [[nodiscard]] std::size_t sequences_per_step() const {
     return static_cast<std::size_t>(ranks) * accumulate * batch;

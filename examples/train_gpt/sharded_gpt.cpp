@@ -4,61 +4,10 @@
 #include <bit>
 #include <cstdint>
 #include <iomanip>
-#include <optional>
 #include <sstream>
 #include <utility>
-#include <variant>
 
 namespace train_gpt {
-namespace {
-
-/// Each rule, at a peak rate that trains the default model well.
-ss::any_rule rule_named(const std::string& name) {
-  if (name == "adam") {
-    return ss::adam{.lr = 3e-3, .beta2 = 0.99};
-  }
-  if (name == "lion") {
-    return ss::lion{.lr = 6e-4, .weight_decay = 0.5};
-  }
-  if (name == "adagrad") {
-    return ss::adagrad{.lr = 1e-2};
-  }
-  return ss::adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
-}
-
-/// By default the optimizer has room to prefetch its largest unit. A real vocabulary makes the
-/// outer unit several blocks large, so then only blocks are prefetched.
-std::optional<std::size_t> prefetch_bytes(const settings& run) {
-  const std::size_t block = describe_block(run.model, 0).size();
-  if (describe_outer(run.model).size() < 2 * block) {
-    return std::nullopt;
-  }
-  const std::size_t weight_bytes = run.precision == "fp32" ? 4 : 2;
-  return (block + (block / 2)) *
-         weight_bytes;  // Padding needs more than one, and two would be waste.
-}
-
-ss::zero_options options_of(const settings& run) {
-  const ss::tier where = run.offload == "nvme" ? ss::tier::disk : ss::tier::device;
-  return {.max_grad_norm = 1.0,
-          .max_micro_batches = static_cast<int>(run.accumulate),
-          .max_gathered_units = 1,
-          .max_open_gradients = 1,
-          .overlap = !run.no_overlap,
-          .prefetch_bytes = prefetch_bytes(run),
-          .buckets = {.largest_resident_unit = 0},  // Even a toy model is really sharded.
-          .offload = ss::offload_options::to(where, ss::zero_stage{run.zero}, run.offload_dir),
-          .budget = {.host = run.memory_budget}};
-}
-
-}  // namespace
-
-double peak_rate(const settings& run) {
-  const auto rate_of = [](const auto& rule) { return rule.lr; };
-  const double from_scratch = std::visit(rate_of, rule_named(run.optimizer));
-  // Steps of that size would undo what a pretrained model knows.
-  return run.lr.value_or(run.model_dir.empty() ? from_scratch : from_scratch / 30);
-}
 
 gpt_layout::gpt_layout(const gpt_config& config) {
   const auto add = [this](const unit_description& unit) {
@@ -77,10 +26,11 @@ gpt_layout::gpt_layout(const gpt_config& config) {
   }
 }
 
-sharded_gpt::sharded_gpt(const settings& run, ss::communicator_ref ranks, const ss::cpu<>& device)
+sharded_gpt::sharded_gpt(const settings& run, const recipe& chosen, ss::communicator_ref ranks,
+                         const ss::cpu<>& device)
     : units_(run.model),
-      optimizer_(units_.layout, rule_named(run.optimizer), ss::parse_precision(run.precision),
-                 ss::zero_stage{run.zero}, ranks, options_of(run), device),
+      optimizer_(units_.layout, chosen.rule, chosen.precision, chosen.stage, ranks, chosen.options,
+                 device),
       model_(run.model),
       room_(run.model, device) {
   if (!run.model_dir.empty()) {
@@ -144,8 +94,7 @@ double sharded_gpt::accumulate_gradients(const batch& tokens) {
   return loss;
 }
 
-ss::step_report sharded_gpt::step(double lr, std::size_t micro_batches) {
-  optimizer_.set_lr(lr);
+ss::step_report sharded_gpt::step(std::size_t micro_batches) {
   return optimizer_.step({.grad_scale = 1.0 / static_cast<double>(micro_batches)});
 }
 

@@ -12,6 +12,7 @@
 #include "fp32_room.hpp"
 #include "model/architecture.hpp"
 #include "model/gpt.hpp"
+#include "recipe.hpp"
 #include "settings.hpp"
 
 namespace train_gpt {
@@ -26,21 +27,19 @@ struct gpt_layout {
   std::vector<tensor_description> tensors;  ///< In layout order.
 };
 
-/// The rate that the schedule rises to: --lr, or one that suits the optimizer.
-double peak_rate(const settings& run);
-
 /// One rank's view of the model. Whatever touches the weights is collective: all ranks make the
 /// same calls in the same order, each with its own tokens.
 class sharded_gpt {
  public:
   /// With --model it has no weights until they are loaded.
-  sharded_gpt(const settings& run, ss::communicator_ref ranks, const ss::cpu<>& device);
+  sharded_gpt(const settings& run, const recipe& chosen, ss::communicator_ref ranks,
+              const ss::cpu<>& device);
 
   /// Runs a micro-batch forward and backward, hands its gradients over, and returns its loss.
   double accumulate_gradients(const batch& tokens);
 
   /// Updates the weights from the mean gradient of the `micro_batches` since the last step.
-  ss::step_report step(double lr, std::size_t micro_batches);
+  ss::step_report step(std::size_t micro_batches);
 
   double loss(const batch& tokens);
   std::vector<float> next_log_probabilities(std::span<const token> sequence);

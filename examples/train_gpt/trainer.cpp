@@ -23,6 +23,7 @@
 #include "corpus.hpp"
 #include "launch.hpp"
 #include "model_folder.hpp"
+#include "recipe.hpp"
 #include "run_log.hpp"
 #include "sampling.hpp"
 #include "schedule.hpp"
@@ -61,20 +62,11 @@ corpus load_corpus(const settings& run) {
   return {read_files(files), data_name(run), run.context, run.model.vocabulary};
 }
 
-/// What every rank reads, and none changes.
-struct inputs {
-  corpus data;
-  std::vector<std::string> spellings;  ///< For the sample.
-};
-
-inputs read_inputs(const settings& run) {
-  refuse_overwriting("model", model_files(run), run);
-  inputs read{.data = load_corpus(run), .spellings = {}};
-  if (run.sample > 0) {
-    const bool are_bytes = run.model_dir.empty() || read.data.tokens().is_text();
-    read.spellings = are_bytes ? byte_spellings() : read_spellings(run);
+std::vector<std::string> load_spellings(const settings& run, const corpus& data) {
+  if (run.sample == 0) {
+    return {};
   }
-  return read;
+  return run.model_dir.empty() || data.tokens().is_text() ? byte_spellings() : read_spellings(run);
 }
 
 /// Adds in rank order, so every rank gets the same bits.
@@ -105,6 +97,10 @@ void describe_run(std::ostream& out, const settings& run, const corpus& data,
       << format_bytes(memory.weights) << ", gradients " << format_bytes(memory.gradients)
       << ", states " << format_bytes(memory.states) << ", buffers " << format_bytes(memory.buffers)
       << '\n';
+  if (!run.config.empty()) {
+    out << "config     " << run.config << ": batch " << run.batch << ", accumulate "
+        << run.accumulate << '\n';
+  }
   if (const std::size_t files = model.memory().disk.total(); files > 0) {
     out << "files      " << format_bytes(files) << " per rank in " << run.offload_dir << ": "
         << model.file_io() << '\n';
@@ -119,6 +115,16 @@ void describe_traffic(std::ostream& out, const ss::traffic_counters& traffic, st
       << 1e3 * traffic.waiting.count() / static_cast<double>(steps) << " ms\n";
 }
 
+/// A config's schedule is DeepSpeed's, which skipped steps do not advance.
+void schedule_step(std::uint64_t step, const settings& run, const recipe& chosen,
+                   ss::any_optimizer<>& optimizer) {
+  if (run.config.empty()) {
+    optimizer.set_lr(run.lr.value_or(0) * rate_factor(step));
+  } else {
+    chosen.apply_schedule(optimizer);
+  }
+}
+
 step_record train_step(std::uint64_t step, const settings& run, const corpus& data,
                        sharded_gpt& model, ss::communicator_ref ranks) {
   const auto rank = static_cast<std::size_t>(ranks.rank());
@@ -127,13 +133,12 @@ step_record train_step(std::uint64_t step, const settings& run, const corpus& da
     const std::size_t first = (rank * run.accumulate + micro_batch) * run.batch;
     loss += model.accumulate_gradients(data.training_batch(run.seed, step, first, run.batch));
   }
-  const double lr = peak_rate(run) * rate_factor(step);
-  const ss::step_report report = model.step(lr, run.accumulate);
+  const ss::step_report report = model.step(run.accumulate);
 
   return {.step = step,
           .loss = sum_over(ranks, loss / static_cast<double>(run.accumulate)) / ranks.size(),
           .grad_norm = report.grad_norm,
-          .lr = lr,
+          .lr = model.optimizer().lr(),
           .skipped = report.skipped,
           .rss_bytes = resident_bytes()};
 }
@@ -166,13 +171,14 @@ bool any_rank_is_asked_to_stop(ss::communicator_ref ranks) {
 
 /// Trains after step `done`, and returns the last step that it made: --steps, unless it was
 /// stopped.
-std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus& data,
-                          sharded_gpt& model, ss::communicator_ref ranks, run_log& log,
-                          std::ostream& out) {
+std::uint64_t train_steps(std::uint64_t done, const settings& run, const recipe& chosen,
+                          const corpus& data, sharded_gpt& model, ss::communicator_ref ranks,
+                          run_log& log, std::ostream& out) {
   progress meter(out, isatty(STDOUT_FILENO) != 0, run.steps,
                  run.sequences_per_step() * run.context);
   for (bool stopping = false; done < run.steps && !stopping;) {
-    const step_record record = train_step(++done, run, data, model, ranks);
+    schedule_step(++done, run, chosen, model.optimizer());
+    const step_record record = train_step(done, run, data, model, ranks);
     log.write(to_json(record));
     meter.update(record);
     if (!run.save.empty()) {
@@ -185,8 +191,8 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus&
   return done;
 }
 
-void print_sample(const settings& run, const inputs& input, sharded_gpt& model,
-                  ss::communicator_ref ranks, std::ostream& out) {
+void print_sample(const settings& run, const corpus& data, std::span<const std::string> spellings,
+                  sharded_gpt& model, ss::communicator_ref ranks, std::ostream& out) {
   struct stopped : std::exception {};
   const auto predict = [&](std::span<const token> text) {
     if (any_rank_is_asked_to_stop(ranks)) {
@@ -195,18 +201,23 @@ void print_sample(const settings& run, const inputs& input, sharded_gpt& model,
     return model.next_log_probabilities(text);
   };
   try {
-    const auto sample = sample_tokens(predict, input.data.prompt(), run.sample, run.seed);
-    out << "\nsample:\n" << printable(spell(sample, input.spellings)) << '\n';
+    const auto sample = sample_tokens(predict, data.prompt(), run.sample, run.seed);
+    out << "\nsample:\n" << printable(spell(sample, spellings)) << '\n';
   } catch (const stopped&) {
     out << "\nstopped before the sample was written\n";
   }
 }
 
 /// Every rank runs all of this; rank 0 alone is heard.
-void train_on_rank(const settings& run, const inputs& input, const ss::cpu<>& device,
+void train_on_rank(const settings& run, const recipe& chosen, const corpus& data,
+                   std::span<const std::string> spellings, const ss::cpu<>& device,
                    ss::communicator_ref ranks) {
-  const corpus& data = input.data;
-  sharded_gpt model(run, ranks, device);
+  if (ranks.rank() == 0) {
+    for (const std::string& note : chosen.notes) {
+      std::cerr << "train_gpt: " + note + '\n';
+    }
+  }
+  sharded_gpt model(run, chosen, ranks, device);
   if (!run.model_dir.empty()) {
     load_model(model.optimizer(), run);
   }
@@ -214,11 +225,12 @@ void train_on_rank(const settings& run, const inputs& input, const ss::cpu<>& de
   std::ostream silence(nullptr);
   std::ostream& out = ranks.rank() == 0 ? std::cout : silence;
   const std::uint64_t resumed = run.resume.empty() ? 0 : resume(model.optimizer(), run, data, out);
+  schedule_step(resumed + 1, run, chosen, model.optimizer());  // It may refuse; the log is intact.
   run_log log(ranks.rank() == 0 ? run.log : "", resumed);
   describe_run(out, run, data, model, device);
 
   const ss::traffic_counters before_training = model.traffic();
-  const std::uint64_t done = train_steps(resumed, run, data, model, ranks, log, out);
+  const std::uint64_t done = train_steps(resumed, run, chosen, data, model, ranks, log, out);
   if (done < run.steps) {
     out << "\nstopped and saved after step " << done << "; to go on, add --resume " << run.save
         << '\n';
@@ -242,7 +254,7 @@ void train_on_rank(const settings& run, const inputs& input, const ss::cpu<>& de
       << "   weights_hash " << result.weights_hash << '\n';
 
   if (run.sample > 0) {
-    print_sample(run, input, model, ranks, out);
+    print_sample(run, data, spellings, model, ranks, out);
   }
 }
 
@@ -253,13 +265,20 @@ void train(const settings& flags) {
   if (!asked.save.empty()) {
     catch_stop_signals();
   }
-  const inputs input = read_inputs(asked);
+  refuse_overwriting("model", model_files(asked), asked);
+  refuse_overwriting("config", {asked.config}, asked);
+  const corpus data = load_corpus(asked);
+  const std::vector<std::string> spellings = load_spellings(asked, data);
   const ss::cpu<> device{.threads = asked.threads, .force_isa = ss::parse_isa(asked.isa)};
   if (!ss::cpu<>::can_run(device.force_isa)) {
     throw std::runtime_error("this CPU cannot run --isa " + asked.isa + "; use --isa auto");
   }
-  launch(prepare_outputs(asked), [&](const settings& run, ss::communicator_ref ranks) {
-    train_on_rank(run, input, device.shared_by(ranks.ranks_in_process()), ranks);
+  launch(prepare_outputs(asked), [&](const settings& sized) -> rank_work {
+    const recipe chosen = choose_recipe(sized);
+    return [&, chosen, run = with_recipe(sized, chosen)](ss::communicator_ref ranks) {
+      train_on_rank(run, chosen, data, spellings, device.shared_by(ranks.ranks_in_process()),
+                    ranks);
+    };
   });
 }
 

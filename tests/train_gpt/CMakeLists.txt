@@ -11,8 +11,8 @@ shardstep_add_test(train_gpt_model_test SOURCES model_test.cpp parts_test.cpp
                    LIBRARIES train_gpt_parts Eigen3::Eigen)
 
 shardstep_add_test(
-  train_gpt_program_test SOURCES bad_input_test.cpp pretrained_test.cpp program.cpp resume_test.cpp
-                                 tiny_gpt2.cpp training_test.cpp)
+  train_gpt_program_test SOURCES bad_input_test.cpp config_test.cpp pretrained_test.cpp program.cpp
+                                 resume_test.cpp tiny_gpt2.cpp training_test.cpp)
 add_dependencies(train_gpt_program_test train_gpt)
 target_compile_features(train_gpt_program_test PRIVATE cxx_std_20)
 list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " emulator)

@@ -1,0 +1,129 @@
+#include "recipe.hpp"
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <variant>
+
+#include <shardstep/deepspeed/read_config.hpp>
+
+#include "schedule.hpp"
+
+namespace train_gpt {
+namespace {
+
+namespace ss = shardstep;
+
+/// Each rule, at a peak rate that trains the default model well.
+ss::any_rule rule_named(const std::string& name) {
+  if (name == "adam") {
+    return ss::adam{.lr = 3e-3, .beta2 = 0.99};
+  }
+  if (name == "lion") {
+    return ss::lion{.lr = 6e-4, .weight_decay = 0.5};
+  }
+  if (name == "adagrad") {
+    return ss::adagrad{.lr = 1e-2};
+  }
+  return ss::adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
+}
+
+ss::any_rule rule_of(const settings& run) {
+  const double divisor = run.model_dir.empty() ? 1 : 30;  // Or a model would lose what it knows.
+  ss::any_rule rule = rule_named(run.optimizer);
+  std::visit([&](auto& chosen) { chosen.lr = run.lr.value_or(chosen.lr / divisor); }, rule);
+  return rule;
+}
+
+recipe recipe_of_flags(const settings& run) {
+  const ss::tier where = run.offload == "nvme" ? ss::tier::disk : ss::tier::device;
+  const ss::zero_stage stage{run.zero};
+  return {.rule = rule_of(run),
+          .precision = ss::parse_precision(run.precision),
+          .stage = stage,
+          .options = {.max_grad_norm = 1.0,
+                      .max_micro_batches = static_cast<int>(run.accumulate),
+                      .max_gathered_units = 1,
+                      .max_open_gradients = 1,
+                      .buckets = {.largest_resident_unit = 0},  // Even a toy is really sharded.
+                      .offload = ss::offload_options::to(where, stage, run.offload_dir),
+                      .budget = {.host = run.memory_budget}},
+          .ranks = run.ranks,
+          .micro_batch_size = static_cast<int>(run.batch),
+          .accumulation_steps = static_cast<int>(run.accumulate)};
+}
+
+/// The flags stand in for each "auto", and those that were given win over the file.
+recipe recipe_of_file(const settings& run, const recipe& flags) {
+  const auto given = [&](const char* flag) { return run.given.contains(flag); };
+  const ss::deepspeed::trainer_values trainer{
+      .ranks = flags.ranks,
+      .rule = flags.rule,
+      .precision = flags.precision,
+      .stage = flags.stage,
+      .micro_batch_size = flags.micro_batch_size,
+      .accumulation_steps = flags.accumulation_steps,
+      .warmup_steps = warmup_steps,
+      .total_steps = static_cast<std::int64_t>(run.steps),
+      .options = flags.options,
+      .overrides = {.rule = given("--optimizer"),
+                    .lr = given("--lr"),
+                    .precision = given("--precision"),
+                    .stage = given("--zero"),
+                    .micro_batch_size = given("--batch"),
+                    .accumulation_steps = given("--accumulate"),
+                    .offload = given("--offload")}};
+  recipe chosen = ss::deepspeed::read_config(run.config, trainer);
+  if (given("--offload-dir")) {
+    chosen.options.offload.folder = run.offload_dir;
+  }
+  if (chosen.micro_batch_size > largest_batch || chosen.accumulation_steps > largest_batch) {
+    throw std::runtime_error("'" + run.config + "' asks for " +
+                             std::to_string(chosen.accumulation_steps) + " micro-batches of " +
+                             std::to_string(chosen.micro_batch_size) +
+                             " sequences; keep both to at most " + std::to_string(largest_batch));
+  }
+  return chosen;
+}
+
+/// By default the optimizer has room to prefetch its largest unit. A real vocabulary makes the
+/// outer unit several blocks large, so then only blocks are prefetched.
+std::optional<std::size_t> prefetch_bytes(const gpt_config& model, ss::precision_id precision) {
+  const std::size_t block = describe_block(model, 0).size();
+  if (describe_outer(model).size() < 2 * block) {
+    return std::nullopt;
+  }
+  const std::size_t weight_bytes = precision == ss::precision_id::fp32 ? 4 : 2;
+  return (block + (block / 2)) * weight_bytes;  // Room for one with its padding, but not for two.
+}
+
+}  // namespace
+
+recipe choose_recipe(const settings& run) {
+  const recipe flags = recipe_of_flags(run);
+  recipe chosen = run.config.empty() ? flags : recipe_of_file(run, flags);
+  ss::zero_options& options = chosen.options;
+  options.overlap = options.overlap && !run.no_overlap;
+  if (!options.prefetch_bytes) {
+    options.prefetch_bytes = prefetch_bytes(run.model, chosen.precision);
+  }
+  return chosen;
+}
+
+settings with_recipe(settings run, const recipe& chosen) {
+  const auto take = [&](const auto& rule) {
+    run.optimizer = rule.name;
+    run.lr = rule.lr;
+  };
+  std::visit(take, chosen.rule);
+  run.precision = ss::name_of(chosen.precision);
+  run.zero = chosen.stage.number();
+  run.offload_dir = chosen.options.offload.folder;
+  run.batch = static_cast<std::size_t>(chosen.micro_batch_size);
+  run.accumulate = static_cast<std::size_t>(chosen.accumulation_steps);
+  return run;
+}
+
+}  // namespace train_gpt

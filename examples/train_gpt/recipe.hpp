@@ -1,0 +1,19 @@
+// How the weights are trained: the optimizer, the batch and the schedule, from the flags and from
+// --config. The library's description of a DeepSpeed config has room for all of it.
+#pragma once
+
+#include <shardstep/deepspeed/config.hpp>
+
+#include "settings.hpp"
+
+namespace train_gpt {
+
+using recipe = shardstep::deepspeed::config;
+
+/// `run` has its model's shape and its number of ranks.
+recipe choose_recipe(const settings& run);
+
+/// `run` with what was chosen in place of its flags' values, for the loop and for reports.
+settings with_recipe(settings run, const recipe& chosen);
+
+}  // namespace train_gpt
