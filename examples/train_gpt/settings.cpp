@@ -11,7 +11,10 @@ namespace {
 // The upper limits keep every size that is derived from the flags far from overflow.
 std::vector<cli::flag> flags_of(settings& run) {
   return {
-      {"--data", cli::file_name(run.data), "text to train on [the library's own headers]"},
+      {"--data", cli::file_name(run.data),
+       "text or token file to train on [the library's own headers]"},
+      {"--model", cli::folder_name(run.model_dir), "fine-tune this Hugging Face GPT-2"},
+      {"--config", cli::file_name(run.config), "a DeepSpeed config; other flags override it"},
       {"--log", cli::file_name(run.log), "write a JSON record for each step, and a last one"},
       {"--steps", cli::whole_number(run.steps, 1, 1'000'000'000), "the step to stop at"},
       {"--seed", cli::whole_number(run.seed, 0, std::numeric_limits<std::uint64_t>::max()),
@@ -23,9 +26,10 @@ std::vector<cli::flag> flags_of(settings& run) {
       {"--threads", cli::whole_number(run.threads, 0, 1024),
        "optimizer threads for each rank; 0 is automatic"},
       {"--zero", cli::whole_number(run.zero, 0, 3), "ZeRO stage: 0, 1, 2 or 3"},
-      {"--batch", cli::whole_number(run.batch, 1, 65536),
+      {"--batch", cli::whole_number(run.batch, 1, largest_batch),
        "sequences for each rank and micro-batch"},
-      {"--accumulate", cli::whole_number(run.accumulate, 1, 65536), "micro-batches in a step"},
+      {"--accumulate", cli::whole_number(run.accumulate, 1, largest_batch),
+       "micro-batches in a step"},
       {"--optimizer", cli::one_of(run.optimizer, {"adamw", "adam", "lion", "adagrad"}),
        "the update rule"},
       {"--lr", cli::real_number(run.lr, "RATE", 0, 1e9), "peak learning rate [by optimizer]"},
@@ -34,6 +38,8 @@ std::vector<cli::flag> flags_of(settings& run) {
        "instruction set of the optimizer's kernels"},
       {"--timeout", cli::real_number(run.timeout, "SECONDS", 1e-3, 1e6),
        "how long a rank waits for the others"},
+      {"--no-overlap", cli::present(run.no_overlap),
+       "do without the thread and buffers for overlap"},
       {"--offload", cli::one_of(run.offload, {"none", "nvme"}),
        "keep the states in files, and at stage 3 everything"},
       {"--offload-dir", cli::folder_name(run.offload_dir), "the folder for those files"},
@@ -43,15 +49,16 @@ std::vector<cli::flag> flags_of(settings& run) {
        "also save after every so many steps"},
       {"--keep", cli::whole_number(run.keep, 0, 1'000'000), "checkpoints to keep; 0 keeps all"},
       {"--resume", cli::folder_name(run.resume), "go on from the latest checkpoint there, if any"},
-      {"--export", cli::file_name(run.export_file), "write the final weights as safetensors"},
+      {"--export", cli::file_name(run.export_file),
+       "write the final weights; with --model, a folder"},
       {"--export-type", cli::one_of(run.export_type, {"fp32", "bf16", "fp16"}), "their type"},
       {"--layers", cli::whole_number(run.model.layers, 1, 1024), "transformer blocks"},
       {"--width", cli::whole_number(run.model.width, 1, 65536), "size of a token's embedding"},
       {"--heads", cli::whole_number(run.model.heads, 1, 65536),
        "attention heads; must divide --width"},
-      {"--context", cli::whole_number(run.model.context, 1, 65536), "bytes in a sequence"},
+      {"--context", cli::whole_number(run.context, 1, 65536), "bytes or tokens in a sequence"},
       {"--sample", cli::whole_number(run.sample, 0, 1'000'000),
-       "bytes of text to write at the end"},
+       "tokens to write at the end; with --model, 40"},
   };
 }
 
@@ -59,8 +66,9 @@ std::vector<cli::flag> flags_of(settings& run) {
 
 settings parse_settings(std::span<const std::string_view> arguments) {
   settings run;
-  parse_flags(flags_of(run), arguments);
-  if (run.model.width % run.model.heads != 0) {
+  run.given = parse_flags(flags_of(run), arguments);
+  run.model.context = run.context;
+  if (run.model_dir.empty() && run.model.width % run.model.heads != 0) {
     throw cli::flag_error("--heads " + std::to_string(run.model.heads) +
                           " does not divide --width " + std::to_string(run.model.width) +
                           "; make the width a multiple of the heads");
@@ -87,7 +95,7 @@ settings with_ranks(settings run, std::optional<int> processes) {
 std::string help_text() {
   settings defaults = with_ranks({}, std::nullopt);
   return "Usage: train_gpt [--flag VALUE | --flag=VALUE]...\n"
-         "Trains a byte-level GPT-2 through shardstep. Defaults are in brackets.\n\n" +
+         "Trains a byte-level GPT-2, or fine-tunes a real one. Defaults are in brackets.\n\n" +
          describe_flags(flags_of(defaults)) + "  --help              show this text\n";
 }
 

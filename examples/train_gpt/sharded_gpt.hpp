@@ -9,9 +9,10 @@
 #include <shardstep/shardstep.hpp>
 
 #include "corpus.hpp"
-#include "fp32_unit.hpp"
+#include "fp32_room.hpp"
 #include "model/architecture.hpp"
 #include "model/gpt.hpp"
+#include "recipe.hpp"
 #include "settings.hpp"
 
 namespace train_gpt {
@@ -26,20 +27,19 @@ struct gpt_layout {
   std::vector<tensor_description> tensors;  ///< In layout order.
 };
 
-/// The rate that the schedule rises to: --lr, or one that suits the optimizer.
-double peak_rate(const settings& run);
-
 /// One rank's view of the model. Whatever touches the weights is collective: all ranks make the
 /// same calls in the same order, each with its own tokens.
 class sharded_gpt {
  public:
-  sharded_gpt(const settings& run, ss::communicator_ref ranks, const ss::cpu<>& device);
+  /// With --model it has no weights until they are loaded.
+  sharded_gpt(const settings& run, const recipe& chosen, ss::communicator_ref ranks,
+              const ss::cpu<>& device);
 
   /// Runs a micro-batch forward and backward, hands its gradients over, and returns its loss.
   double accumulate_gradients(const batch& tokens);
 
   /// Updates the weights from the mean gradient of the `micro_batches` since the last step.
-  ss::step_report step(double lr, std::size_t micro_batches);
+  ss::step_report step(std::size_t micro_batches);
 
   double loss(const batch& tokens);
   std::vector<float> next_log_probabilities(std::span<const token> sequence);
@@ -54,14 +54,20 @@ class sharded_gpt {
   [[nodiscard]] ss::traffic_counters traffic() const { return optimizer_.traffic(); }
 
  private:
+  /// Gathers a unit, and calls `use(weights)`.
+  template <class Use>
+  void with_weights(ss::unit_id unit, Use use);
+  /// Opens a unit's gradients, calls `fill(grads)`, and reduces them.
+  template <class Fill>
+  void with_gradients(ss::unit_id unit, Fill fill);
+
+  void forward_blocks(std::span<const token> inputs, std::size_t length);
   void forward(std::span<const token> inputs, std::size_t length);
-  void backward(const batch& tokens);
 
   gpt_layout units_;
   ss::any_optimizer<> optimizer_;
   gpt<float> model_;
-  fp32_unit outer_;
-  fp32_unit block_;
+  fp32_room room_;
 };
 
 }  // namespace train_gpt

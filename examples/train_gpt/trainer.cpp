@@ -22,6 +22,8 @@
 #include "console.hpp"
 #include "corpus.hpp"
 #include "launch.hpp"
+#include "model_folder.hpp"
+#include "recipe.hpp"
 #include "run_log.hpp"
 #include "sampling.hpp"
 #include "schedule.hpp"
@@ -38,21 +40,33 @@ std::string data_name(const settings& run) {
   return run.data.empty() ? "shardstep's headers" : run.data;
 }
 
-void refuse_overwriting(const fs::path& data, const std::string& flag, const std::string& output) {
-  if (std::error_code either_is_missing; fs::equivalent(data, output, either_is_missing)) {
-    throw std::runtime_error(flag + " '" + output + "' would overwrite the data in '" +
-                             data.string() + "'; give " + flag + " another name");
+void refuse_overwriting(const std::string& what, const std::vector<fs::path>& inputs,
+                        const settings& run) {
+  const auto check = [&](const fs::path& input, const std::string& flag,
+                         const std::string& output) {
+    if (std::error_code either_is_missing; fs::equivalent(input, output, either_is_missing)) {
+      throw std::runtime_error(flag + " '" + output + "' would overwrite the " + what + " in '" +
+                               input.string() + "'; give " + flag + " another name");
+    }
+  };
+  for (const fs::path& input : inputs) {
+    check(input, "--log", run.log);
+    check(input, "--export", run.export_file);
   }
 }
 
 corpus load_corpus(const settings& run) {
   const std::vector<fs::path> files =
       run.data.empty() ? headers_in(TRAIN_GPT_HEADERS) : std::vector<fs::path>{run.data};
-  for (const fs::path& file : files) {
-    refuse_overwriting(file, "--log", run.log);
-    refuse_overwriting(file, "--export", run.export_file);
+  refuse_overwriting("data", files, run);
+  return {read_files(files), data_name(run), run.context, run.model.vocabulary};
+}
+
+std::vector<std::string> load_spellings(const settings& run, const corpus& data) {
+  if (run.sample == 0) {
+    return {};
   }
-  return {read_files(files), data_name(run), run.model.context};
+  return run.model_dir.empty() || data.tokens().is_text() ? byte_spellings() : read_spellings(run);
 }
 
 /// Adds in rank order, so every rank gets the same bits.
@@ -64,18 +78,29 @@ double sum_over(ss::communicator_ref ranks, double value) {
 void describe_run(std::ostream& out, const settings& run, const corpus& data,
                   const sharded_gpt& model, const ss::cpu<>& device) {
   const ss::memory_use memory = model.memory().in_memory();
-  out << "data       " << data_name(run) << ": " << format_bytes(data.training_text().size())
-      << " to train on, " << format_bytes(data.validation_text().size()) << " held back\n"
+  const auto amount = [&](std::size_t size) {
+    return data.tokens().is_text() ? format_bytes(size) : std::to_string(size) + " tokens";
+  };
+  out << "data       " << data_name(run) << ": " << amount(data.training_size()) << " to train on, "
+      << amount(data.validation_size()) << " held back\n"
       << "model      " << model.parameters() << " parameters: layers " << run.model.layers
       << ", width " << run.model.width << ", heads " << run.model.heads << ", context "
-      << run.model.context << '\n'
-      << "optimizer  " << run.optimizer << " in " << run.precision << ": ZeRO stage " << run.zero
+      << run.context << '\n';
+  if (!run.model_dir.empty()) {
+    out << "           from " << run.model_dir << ": vocabulary " << run.model.vocabulary
+        << ", positions " << run.model.context << ", trained without dropout\n";
+  }
+  out << "optimizer  " << run.optimizer << " in " << run.precision << ": ZeRO stage " << run.zero
       << ", ranks " << run.ranks << " (" << run.comm << ")" << ", threads per rank "
       << device.thread_count() << ", isa " << ss::name_of(device.active_isa()) << '\n'
       << "memory     " << format_bytes(memory.total()) << " per rank: weights "
       << format_bytes(memory.weights) << ", gradients " << format_bytes(memory.gradients)
       << ", states " << format_bytes(memory.states) << ", buffers " << format_bytes(memory.buffers)
       << '\n';
+  if (!run.config.empty()) {
+    out << "config     " << run.config << ": batch " << run.batch << ", accumulate "
+        << run.accumulate << '\n';
+  }
   if (const std::size_t files = model.memory().disk.total(); files > 0) {
     out << "files      " << format_bytes(files) << " per rank in " << run.offload_dir << ": "
         << model.file_io() << '\n';
@@ -90,6 +115,16 @@ void describe_traffic(std::ostream& out, const ss::traffic_counters& traffic, st
       << 1e3 * traffic.waiting.count() / static_cast<double>(steps) << " ms\n";
 }
 
+/// A config's schedule is DeepSpeed's, which skipped steps do not advance.
+void schedule_step(std::uint64_t step, const settings& run, const recipe& chosen,
+                   ss::any_optimizer<>& optimizer) {
+  if (run.config.empty()) {
+    optimizer.set_lr(run.lr.value_or(0) * rate_factor(step));
+  } else {
+    chosen.apply_schedule(optimizer);
+  }
+}
+
 step_record train_step(std::uint64_t step, const settings& run, const corpus& data,
                        sharded_gpt& model, ss::communicator_ref ranks) {
   const auto rank = static_cast<std::size_t>(ranks.rank());
@@ -98,13 +133,12 @@ step_record train_step(std::uint64_t step, const settings& run, const corpus& da
     const std::size_t first = (rank * run.accumulate + micro_batch) * run.batch;
     loss += model.accumulate_gradients(data.training_batch(run.seed, step, first, run.batch));
   }
-  const double lr = peak_rate(run) * rate_factor(step);
-  const ss::step_report report = model.step(lr, run.accumulate);
+  const ss::step_report report = model.step(run.accumulate);
 
   return {.step = step,
           .loss = sum_over(ranks, loss / static_cast<double>(run.accumulate)) / ranks.size(),
           .grad_norm = report.grad_norm,
-          .lr = lr,
+          .lr = model.optimizer().lr(),
           .skipped = report.skipped,
           .rss_bytes = resident_bytes()};
 }
@@ -137,13 +171,14 @@ bool any_rank_is_asked_to_stop(ss::communicator_ref ranks) {
 
 /// Trains after step `done`, and returns the last step that it made: --steps, unless it was
 /// stopped.
-std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus& data,
-                          sharded_gpt& model, ss::communicator_ref ranks, run_log& log,
-                          std::ostream& out) {
+std::uint64_t train_steps(std::uint64_t done, const settings& run, const recipe& chosen,
+                          const corpus& data, sharded_gpt& model, ss::communicator_ref ranks,
+                          run_log& log, std::ostream& out) {
   progress meter(out, isatty(STDOUT_FILENO) != 0, run.steps,
-                 run.sequences_per_step() * run.model.context);
+                 run.sequences_per_step() * run.context);
   for (bool stopping = false; done < run.steps && !stopping;) {
-    const step_record record = train_step(++done, run, data, model, ranks);
+    schedule_step(++done, run, chosen, model.optimizer());
+    const step_record record = train_step(done, run, data, model, ranks);
     log.write(to_json(record));
     meter.update(record);
     if (!run.save.empty()) {
@@ -156,8 +191,8 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const corpus&
   return done;
 }
 
-void print_sample(const settings& run, const corpus& data, sharded_gpt& model,
-                  ss::communicator_ref ranks, std::ostream& out) {
+void print_sample(const settings& run, const corpus& data, std::span<const std::string> spellings,
+                  sharded_gpt& model, ss::communicator_ref ranks, std::ostream& out) {
   struct stopped : std::exception {};
   const auto predict = [&](std::span<const token> text) {
     if (any_rank_is_asked_to_stop(ranks)) {
@@ -166,27 +201,36 @@ void print_sample(const settings& run, const corpus& data, sharded_gpt& model,
     return model.next_log_probabilities(text);
   };
   try {
-    const std::string sample = sample_text(
-        predict, data.validation_text().substr(0, run.model.context), run.sample, run.seed);
-    out << "\nsample:\n" << printable(sample) << '\n';
+    const auto sample = sample_tokens(predict, data.prompt(), run.sample, run.seed);
+    out << "\nsample:\n" << printable(spell(sample, spellings)) << '\n';
   } catch (const stopped&) {
     out << "\nstopped before the sample was written\n";
   }
 }
 
 /// Every rank runs all of this; rank 0 alone is heard.
-void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& device,
+void train_on_rank(const settings& run, const recipe& chosen, const corpus& data,
+                   std::span<const std::string> spellings, const ss::cpu<>& device,
                    ss::communicator_ref ranks) {
-  sharded_gpt model(run, ranks, device);
+  if (ranks.rank() == 0) {
+    for (const std::string& note : chosen.notes) {
+      std::cerr << "train_gpt: " + note + '\n';
+    }
+  }
+  sharded_gpt model(run, chosen, ranks, device);
+  if (!run.model_dir.empty()) {
+    load_model(model.optimizer(), run);
+  }
 
   std::ostream silence(nullptr);
   std::ostream& out = ranks.rank() == 0 ? std::cout : silence;
   const std::uint64_t resumed = run.resume.empty() ? 0 : resume(model.optimizer(), run, data, out);
+  schedule_step(resumed + 1, run, chosen, model.optimizer());  // It may refuse; the log is intact.
   run_log log(ranks.rank() == 0 ? run.log : "", resumed);
   describe_run(out, run, data, model, device);
 
   const ss::traffic_counters before_training = model.traffic();
-  const std::uint64_t done = train_steps(resumed, run, data, model, ranks, log, out);
+  const std::uint64_t done = train_steps(resumed, run, chosen, data, model, ranks, log, out);
   if (done < run.steps) {
     out << "\nstopped and saved after step " << done << "; to go on, add --resume " << run.save
         << '\n';
@@ -196,7 +240,7 @@ void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& dev
     describe_traffic(out, model.traffic() - before_training, done - resumed);
   }
   if (!run.export_file.empty()) {
-    export_model(model.optimizer(), run);
+    export_model(model.optimizer(), run, ranks);
   }
 
   const final_record result{
@@ -210,23 +254,31 @@ void train_on_rank(const settings& run, const corpus& data, const ss::cpu<>& dev
       << "   weights_hash " << result.weights_hash << '\n';
 
   if (run.sample > 0) {
-    print_sample(run, data, model, ranks, out);
+    print_sample(run, data, spellings, model, ranks, out);
   }
 }
 
 }  // namespace
 
-void train(const settings& asked) {
+void train(const settings& flags) {
+  const settings asked = with_model(flags);
   if (!asked.save.empty()) {
     catch_stop_signals();
   }
+  refuse_overwriting("model", model_files(asked), asked);
+  refuse_overwriting("config", {asked.config}, asked);
   const corpus data = load_corpus(asked);
+  const std::vector<std::string> spellings = load_spellings(asked, data);
   const ss::cpu<> device{.threads = asked.threads, .force_isa = ss::parse_isa(asked.isa)};
   if (!ss::cpu<>::can_run(device.force_isa)) {
     throw std::runtime_error("this CPU cannot run --isa " + asked.isa + "; use --isa auto");
   }
-  launch(prepare_outputs(asked), [&](const settings& run, ss::communicator_ref ranks) {
-    train_on_rank(run, data, device.shared_by(ranks.ranks_in_process()), ranks);
+  launch(prepare_outputs(asked), [&](const settings& sized) -> rank_work {
+    const recipe chosen = choose_recipe(sized);
+    return [&, chosen, run = with_recipe(sized, chosen)](ss::communicator_ref ranks) {
+      train_on_rank(run, chosen, data, spellings, device.shared_by(ranks.ranks_in_process()),
+                    ranks);
+    };
   });
 }
 
