@@ -33,7 +33,7 @@ def lean_problem(arena: Arena, precision: str) -> Problem:
 def require_right_step(shardstep: Shardstep, threads: int, precision: str) -> None:
     """Rounding hides one element's change, but not the sum of many along the right direction."""
     p = lean_problem(Arena(shardstep.allocate, CHECKED_SIZE), precision)
-    before = p.working.double()
+    before = p.working.mul_(2**-6).double()  # So that the change shows in the upper 16 bits.
     wanted = expected(replace(p, weights=before))[0] - before
     shardstep.sequence(threads).bind(p)()
     share = float(((p.working.double() - before) * wanted).sum() / wanted.square().sum())

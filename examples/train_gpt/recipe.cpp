@@ -8,6 +8,7 @@
 #include <variant>
 
 #include <shardstep/deepspeed/read_config.hpp>
+#include <shardstep/storage/parameter_bytes.hpp>
 
 #include "schedule.hpp"
 
@@ -65,7 +66,7 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
       .stage = flags.stage,
       .micro_batch_size = flags.micro_batch_size,
       .accumulation_steps = flags.accumulation_steps,
-      .warmup_steps = warmup_steps,
+      .warmup_steps = rate_factor.warmup_steps,
       .total_steps = static_cast<std::int64_t>(run.steps),
       .options = flags.options,
       .overrides = {.rule = given("--optimizer"),
@@ -95,7 +96,7 @@ std::optional<std::size_t> prefetch_bytes(const gpt_config& model, ss::precision
   if (describe_outer(model).size() < 2 * block) {
     return std::nullopt;
   }
-  const std::size_t weight_bytes = precision == ss::precision_id::fp32 ? 4 : 2;
+  const std::size_t weight_bytes = ss::parameter_bytes::of(precision, 0).weight;
   return (block + (block / 2)) * weight_bytes;  // Room for one with its padding, but not for two.
 }
 

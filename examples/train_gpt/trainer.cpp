@@ -119,7 +119,7 @@ void describe_traffic(std::ostream& out, const ss::traffic_counters& traffic, st
 void schedule_step(std::uint64_t step, const settings& run, const recipe& chosen,
                    ss::any_optimizer<>& optimizer) {
   if (run.config.empty()) {
-    optimizer.set_lr(run.lr.value_or(0) * rate_factor(step));
+    optimizer.set_lr(run.lr.value_or(0) * rate_factor(static_cast<std::int64_t>(step)));
   } else {
     chosen.apply_schedule(optimizer);
   }

@@ -131,6 +131,24 @@ TEST_CASE("a config that was read for other ranks builds no optimizer") {
       test::contains("worked out for 2 ranks, but there are 1"));
 }
 
+TEST_CASE("an any_optimizer follows OneCycle's momentum") {
+  const ds::config config = test::read(cycle_config);
+  ss::single_rank alone;
+  ss::any_optimizer<> optimizer = ds::make_optimizer(one_tensor(), config, alone);
+  optimizer.initialize(fill_with_one);
+  float expected = 0;
+  for (const float beta1 : {0.5F, 0.625F, 0.5F}) {
+    backward(optimizer, 0x1p-8F);
+    config.apply_schedule(optimizer);
+    optimizer.step();
+    float mean = 0;
+    optimizer.read_state(0, only_tensor, 0, std::span{&mean, 1});
+    expected = beta1 * expected + (1 - beta1) * 0x1p-8F;
+    CHECK(mean == expected);
+  }
+  CHECK_THAT(test::refusal([&] { optimizer.set_rule(ss::lion{}); }), test::contains("is adamw"));
+}
+
 TEST_CASE("OneCycle's momentum is applied, or refused by an optimizer that cannot take it") {
   ds::config config = test::read(cycle_config);
   ss::single_rank alone;

@@ -38,7 +38,8 @@ std::string concat(const Pieces&... pieces) {
 inline std::string either_of(std::span<const std::string_view> names) {
   std::string text;
   for (std::size_t i = 0; i < names.size(); ++i) {
-    text += concat(i == 0 ? "" : i + 1 == names.size() ? " or " : ", ", names[i]);
+    const char* separator = i + 1 == names.size() ? " or " : ", ";
+    text += concat(i == 0 ? "" : separator, names[i]);
   }
   return text;
 }

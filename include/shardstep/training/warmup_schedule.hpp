@@ -30,8 +30,10 @@ struct warmup_schedule {
       if (s.decay == decay_shape::constant || t >= s.total_steps) {
         return s.decay == decay_shape::constant ? s.peak_lr : s.final_lr;
       }
-      const double done = detail::step_ratio(t - s.warmup_steps, s.total_steps - s.warmup_steps);
-      const double left = s.decay == decay_shape::linear ? 1.0 - done : detail::half_cosine(done);
+      const std::int64_t length = s.total_steps - s.warmup_steps;
+      const double left = s.decay == decay_shape::linear
+                              ? detail::step_ratio(s.total_steps - t, length)
+                              : detail::half_cosine(detail::step_ratio(t - s.warmup_steps, length));
       return detail::part_way(s.final_lr, s.peak_lr, left);
     });
   }

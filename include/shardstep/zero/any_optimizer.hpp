@@ -62,8 +62,14 @@ class any_optimizer {
                 zero_stage stage, communicator_ref ranks, const zero_options& options = {},
                 const Device& device = {}) {
     const auto build = [&]<class Precision, class Rule>(Precision /*policy*/, const Rule& chosen) {
-      core_ = core<Precision>(new sharded_optimizer<Rule, Precision, zero_stage, Device>(
-          std::move(model), chosen, stage, ranks, options, device));
+      using built = sharded_optimizer<Rule, Precision, zero_stage, Device>;
+      core_ = core<Precision>(new built(std::move(model), chosen, stage, ranks, options, device));
+      set_rule_ = [](any_optimizer& self, const any_rule& next) {
+        if (!std::holds_alternative<Rule>(next)) {
+          detail::fail("this optimizer's rule is ", Rule::name, "; build another to change it");
+        }
+        static_cast<built&>(*std::get<core<Precision>>(self.core_)).set_rule(std::get<Rule>(next));
+      };
     };
     std::visit(build, detail::policy_of(precision), rule);
   }
@@ -105,6 +111,7 @@ class any_optimizer {
     visit([&](auto& self) { self.read_state(state, tensor, first, values); });
   }
 
+  void set_rule(const any_rule& rule) { set_rule_(*this, rule); }
   void set_lr(double lr) {
     visit([&](auto& self) { self.set_lr(lr); });
   }
@@ -151,6 +158,7 @@ class any_optimizer {
   // The other precisions have the same core as mixed bf16.
   std::variant<core<precision::fp32>, core<precision::mixed_bf16>, core<precision::mixed_fp16>>
       core_;
+  void (*set_rule_)(any_optimizer&, const any_rule&) = nullptr;
 };
 
 }  // namespace shardstep
