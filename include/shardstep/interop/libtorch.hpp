@@ -1,0 +1,254 @@
+#pragma once
+
+// The fused steps as a libtorch optimizer. Link shardstep::torch.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include <ATen/Parallel.h>
+
+#include <shardstep/interop/libtorch_state.hpp>
+#include <shardstep/steps.hpp>
+
+namespace shardstep {
+namespace detail {
+
+/// Refuses a tensor that is not one array of floats in host memory. `name()` says which it is.
+template <class Name>
+void check_tensor(const at::Tensor& tensor, const Name& name) {
+  if (!tensor.defined()) {
+    fail(name(), " is undefined; leave it out");
+  }
+  if (!tensor.is_cpu()) {
+    fail(name(), " is on the device ", tensor.device().str(), "; move the model to the CPU");
+  }
+  if (tensor.scalar_type() != at::kFloat) {
+    fail(name(), " has the dtype ", c10::toString(tensor.scalar_type()),
+         "; convert the model with to(torch::kFloat)");
+  }
+  if (tensor.layout() != at::kStrided) {
+    fail(name(), " has the layout ", c10::str(tensor.layout()), "; make it dense");
+  }
+  if (tensor.is_inference()) {
+    fail(name(), " was made under InferenceMode; replace it with its clone()");
+  }
+  if (!tensor.is_contiguous()) {
+    fail(name(), " is not contiguous, with the shape ", shape_text(tensor), " and the strides ",
+         c10::str(tensor.strides()), "; replace it with its contiguous()");
+  }
+}
+
+inline std::span<float> floats_of(const at::Tensor& tensor) {
+  return {tensor.data_ptr<float>(), static_cast<std::size_t>(tensor.numel())};
+}
+
+}  // namespace detail
+
+/// A torch::optim::Optimizer for any rule, on contiguous fp32 parameters in host memory. A group's
+/// options are a `torch_options<Rule>`. A `step` or `load` that throws has changed nothing.
+template <update_rule Rule, isa_policy Isa = isa::automatic>
+class torch_optimizer final : public torch::optim::Optimizer {
+ public:
+  /// `rule` serves the groups that have no options. With 0 threads, `device` takes libtorch's
+  /// count.
+  explicit torch_optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                           const Rule& rule = {}, const cpu<Isa>& device = {})
+      : Optimizer(groups, std::make_unique<torch_options<Rule>>(rule)), device_(device) {
+    detail::check_rule(rule);
+    for (std::size_t g = 0; g < groups.size(); ++g) {
+      restore_options(param_groups_[g], groups[g]);
+    }
+    check_groups();
+  }
+
+  explicit torch_optimizer(std::vector<at::Tensor> parameters, const Rule& rule = {},
+                           const cpu<Isa>& device = {})
+      : torch_optimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, rule, device) {}
+
+  /// Call this one: the base class's is not virtual, and drops the group's options.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
+  void add_param_group(const torch::optim::OptimizerParamGroup& group) {
+    Optimizer::add_param_group(group);
+    try {
+      restore_options(param_groups_.back(), group);
+      check_groups();
+    } catch (...) {
+      param_groups_.pop_back();
+      throw;
+    }
+  }
+
+  /// Calls `closure`, if there is one, and returns its loss. Then updates each parameter that has a
+  /// gradient.
+  at::Tensor step(LossClosure closure = nullptr) override {
+    at::Tensor loss;
+    if (closure) {
+      const at::AutoGradMode recording(true);
+      loss = closure();
+    }
+    check_groups();
+    cpu<Isa> device = device_;
+    device.threads = device.threads != 0 ? device.threads : at::get_num_threads();
+
+    // Lists are built anew, since backward() after zero_grad() puts the gradients elsewhere.
+    for (const auto& [key, batch] : make_batches()) {
+      const auto [group, count] = key;
+      shardstep::step(device, rule_of(*this, group), {.step = count}, batch.tensors);
+      for (const auto& [parameter, state] : batch.members) {
+        state->step = count;
+        // So that autograd refuses a backward pass which saved the old weights.
+        parameter->unsafeGetTensorImpl()->bump_version();
+      }
+    }
+    return loss;
+  }
+
+  /// Writes each group's standard hyperparameters, and each parameter's step count and states.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    archive.write("rule", c10::IValue{std::string{Rule::name}});
+    archive.write("groups", c10::IValue{static_cast<std::int64_t>(param_groups_.size())});
+    for (std::size_t g = 0; g < param_groups_.size(); ++g) {
+      const std::string prefix = detail::concat("group", g, "/");
+      const std::vector<at::Tensor>& listed = param_groups_[g].params();
+      detail::write_rule(archive, prefix, rule_of(*this, g));
+      archive.write(prefix + "parameters", c10::IValue{static_cast<std::int64_t>(listed.size())});
+      for (std::size_t p = 0; p < listed.size(); ++p) {
+        detail::write_state(archive, detail::concat(prefix, p, "/"), find_state(listed[p]));
+      }
+    }
+  }
+
+  /// Parameters are matched by position, as in libtorch's own optimizers.
+  void load(torch::serialize::InputArchive& archive) override {
+    const c10::IValue name = detail::read_entry(archive, "rule", &c10::IValue::isString);
+    if (name.toStringRef() != Rule::name) {
+      detail::fail("the archive is of ", name.toStringRef(), ", but this optimizer is ", Rule::name,
+                   "; use the rule that saved it");
+    }
+    detail::require_count(archive, "groups", param_groups_.size());
+    std::vector<Rule> rules;
+    decltype(state_) states;
+    for (std::size_t g = 0; g < param_groups_.size(); ++g) {
+      const std::string prefix = detail::concat("group", g, "/");
+      const std::vector<at::Tensor>& listed = param_groups_[g].params();
+      rules.push_back(detail::read_rule(archive, prefix, rule_of(*this, g)));
+      detail::require_count(archive, prefix + "parameters", listed.size());
+      for (std::size_t p = 0; p < listed.size(); ++p) {
+        if (auto state = detail::read_state<Rule::state_count>(
+                archive, detail::concat(prefix, p, "/"), listed[p])) {
+          states.emplace(listed[p].unsafeGetTensorImpl(), std::move(state));
+        }
+      }
+    }
+    state_.swap(states);
+    for (std::size_t g = 0; g < rules.size(); ++g) {
+      rule_of(*this, g) = rules[g];
+    }
+  }
+
+ private:
+  using state_type = detail::torch_state<Rule::state_count>;
+
+  /// The parameters of one group that have taken the same number of steps.
+  struct step_batch {
+    tensor_list<Rule> tensors;
+    std::vector<std::pair<const at::Tensor*, state_type*>> members;
+  };
+  /// By group and by the number of the step to come.
+  using step_batches = std::map<std::pair<std::size_t, std::int64_t>, step_batch>;
+
+  /// libtorch silently puts the defaults in place of options that are not of its own optimizers.
+  static void restore_options(torch::optim::OptimizerParamGroup& added,
+                              const torch::optim::OptimizerParamGroup& given) {
+    if (given.has_options()) {
+      added.set_options(given.options().clone());
+    }
+  }
+
+  template <class Self>
+  static auto& rule_of(Self& self, std::size_t group) {
+    using options =
+        std::conditional_t<std::is_const_v<Self>, const torch_options<Rule>, torch_options<Rule>>;
+    auto* found = dynamic_cast<options*>(&self.param_groups_[group].options());
+    if (found == nullptr) {
+      detail::fail("group ", group,
+                   " has the options of another optimizer; give it a torch_options<", Rule::name,
+                   ">, or none");
+    }
+    return found->rule;
+  }
+
+  static std::string name_of(std::size_t group, std::size_t position) {
+    return detail::concat("parameter ", position, " of group ", group);
+  }
+
+  /// Runs at every step, because the caller can change groups, options and tensors at any time.
+  void check_groups() const {
+    std::unordered_set<const void*> seen;
+    for (std::size_t g = 0; g < param_groups_.size(); ++g) {
+      detail::check_rule(rule_of(*this, g));
+      const std::vector<at::Tensor>& listed = param_groups_[g].params();
+      for (std::size_t p = 0; p < listed.size(); ++p) {
+        detail::check_tensor(listed[p], [&] { return name_of(g, p); });
+        if (!seen.insert(listed[p].unsafeGetTensorImpl()).second) {
+          detail::fail(name_of(g, p), " was listed before; list a tied parameter once");
+        }
+      }
+    }
+  }
+
+  step_batches make_batches() {
+    step_batches batches;
+    for (std::size_t g = 0; g < param_groups_.size(); ++g) {
+      const std::vector<at::Tensor>& listed = param_groups_[g].params();
+      for (std::size_t p = 0; p < listed.size(); ++p) {
+        if (listed[p].grad().defined()) {
+          detail::check_tensor(listed[p].grad(),
+                               [&] { return "the gradient of " + name_of(g, p); });
+          state_type& state = state_of(listed[p]);
+          add(batches[{g, state.step + 1}], listed[p], state);
+        }
+      }
+    }
+    return batches;
+  }
+
+  static void add(step_batch& batch, const at::Tensor& parameter, state_type& state) {
+    std::apply(
+        [&](const auto&... states) {
+          batch.tensors.add(detail::floats_of(parameter), detail::floats_of(parameter.grad()),
+                            detail::floats_of(states)...);
+        },
+        state.tensors);
+    batch.members.emplace_back(&parameter, &state);
+  }
+
+  [[nodiscard]] state_type* find_state(const at::Tensor& parameter) const {
+    const auto found = state_.find(parameter.unsafeGetTensorImpl());
+    return found == state_.end() ? nullptr : &dynamic_cast<state_type&>(*found->second);
+  }
+
+  state_type& state_of(const at::Tensor& parameter) {
+    if (find_state(parameter) == nullptr) {
+      auto state = std::make_unique<state_type>();
+      for (at::Tensor& tensor : state->tensors) {
+        tensor = at::zeros(parameter.sizes(), at::kFloat);
+      }
+      state_.emplace(parameter.unsafeGetTensorImpl(), std::move(state));
+    }
+    return *find_state(parameter);
+  }
+
+  cpu<Isa> device_;
+};
+
+}  // namespace shardstep

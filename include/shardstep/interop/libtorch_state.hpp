@@ -1,0 +1,129 @@
+#pragma once
+
+// What a `torch_optimizer` keeps for each group and each parameter, and its form in an archive.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <torch/optim/optimizer.h>
+#include <torch/serialize/archive.h>
+
+#include <shardstep/core/error.hpp>
+#include <shardstep/core/text.hpp>
+#include <shardstep/rules/rule.hpp>
+
+namespace shardstep {
+
+/// A rule as the options of a libtorch parameter group.
+template <update_rule Rule>
+struct torch_options final : torch::optim::OptimizerOptions {
+  Rule rule;
+
+  explicit torch_options(const Rule& initial = {}) : rule(initial) {}
+
+  [[nodiscard]] double get_lr() const override { return rule.lr; }
+  void set_lr(double lr) override { rule.lr = lr; }
+
+  [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
+    return std::make_unique<torch_options>(rule);
+  }
+};
+
+namespace detail {
+
+/// Such as "[2, 3]".
+inline std::string shape_text(const at::Tensor& tensor) { return c10::str(tensor.sizes()); }
+
+/// One parameter's. Counts differ among parameters, as one without a gradient is not stepped.
+template <std::size_t StateCount>
+struct torch_state final : torch::optim::OptimizerParamState {
+  std::int64_t step = 0;
+  std::array<at::Tensor, StateCount> tensors;
+
+  [[nodiscard]] std::unique_ptr<OptimizerParamState> clone() const override {
+    return std::make_unique<torch_state>(*this);
+  }
+};
+
+inline c10::IValue read_entry(torch::serialize::InputArchive& archive, const std::string& key,
+                              bool (c10::IValue::*has_type)() const) {
+  c10::IValue value;
+  if (!archive.try_read(key, value) || !(value.*has_type)()) {
+    fail<damaged_file_error>("the archive has no valid '", key,
+                             "'; load one that a shardstep::torch_optimizer saved");
+  }
+  return value;
+}
+
+inline void require_count(torch::serialize::InputArchive& archive, const std::string& key,
+                          std::size_t count) {
+  const std::int64_t saved = read_entry(archive, key, &c10::IValue::isInt).toInt();
+  if (saved != static_cast<std::int64_t>(count)) {
+    fail("the archive has ", key, " = ", saved, ", but this optimizer has ", count,
+         "; give it the groups and parameters of the one that saved");
+  }
+}
+
+template <update_rule Rule>
+void write_rule(torch::serialize::OutputArchive& archive, const std::string& prefix,
+                const Rule& rule) {
+  for_each_hyperparameter(rule, [&](std::string_view name, double value) {
+    archive.write(concat(prefix, name), c10::IValue{value});
+  });
+}
+
+/// `rule` with the archive's values for the standard hyperparameters.
+template <update_rule Rule>
+Rule read_rule(torch::serialize::InputArchive& archive, const std::string& prefix, Rule rule) {
+  for_each_hyperparameter(rule, [&]<class Field>(std::string_view name, const Field& field) {
+    const c10::IValue saved = read_entry(archive, concat(prefix, name), &c10::IValue::isDouble);
+    const_cast<Field&>(field) = static_cast<Field>(saved.toDouble());  // `rule` is not const.
+  });
+  check_rule(rule);
+  return rule;
+}
+
+/// `state` is null for a parameter that was never stepped.
+template <std::size_t StateCount>
+void write_state(torch::serialize::OutputArchive& archive, const std::string& prefix,
+                 const torch_state<StateCount>* state) {
+  const std::int64_t step = state != nullptr ? state->step : 0;
+  archive.write(prefix + "step", c10::IValue{step});
+  for (std::size_t k = 0; step > 0 && k != StateCount; ++k) {
+    archive.write(concat(prefix, "state", k), c10::IValue{state->tensors[k]});
+  }
+}
+
+template <std::size_t StateCount>
+std::unique_ptr<torch_state<StateCount>> read_state(torch::serialize::InputArchive& archive,
+                                                    const std::string& prefix,
+                                                    const at::Tensor& parameter) {
+  const std::int64_t step = read_entry(archive, prefix + "step", &c10::IValue::isInt).toInt();
+  if (step == 0) {
+    return nullptr;
+  }
+  if (step < 0 || step == std::numeric_limits<std::int64_t>::max()) {
+    fail<damaged_file_error>("the archive has ", prefix, "step = ", step, "; load another copy");
+  }
+  auto state = std::make_unique<torch_state<StateCount>>();
+  state->step = step;
+  for (std::size_t k = 0; k != StateCount; ++k) {
+    const std::string key = concat(prefix, "state", k);
+    const at::Tensor saved = read_entry(archive, key, &c10::IValue::isTensor).toTensor();
+    if (saved.sizes() != parameter.sizes()) {
+      fail("the archive's ", key, " has the shape ", shape_text(saved), ", but its parameter has ",
+           shape_text(parameter), "; list the parameters as they were when it was saved");
+    }
+    // A copy, because the archive keeps its own and may be loaded again.
+    state->tensors[k] = at::empty(saved.sizes(), at::kFloat).copy_(saved.detach());
+  }
+  return state;
+}
+
+}  // namespace detail
+}  // namespace shardstep
