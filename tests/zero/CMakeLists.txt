@@ -9,8 +9,10 @@ shardstep_add_test(zero_test
           numerics_test.cpp overlap_test.cpp partition_test.cpp shapes_test.cpp stages_test.cpp
   LIBRARIES shardstep_test_zero)
 
-# A program of its own, because its kernels come from a plain include.
-shardstep_add_test(own_rule_test SOURCES own_rule_test.cpp LIBRARIES shardstep::shardstep)
+# A program of its own, because it has kernels of its own.
+shardstep_add_test(own_rule_test SOURCES own_rule_test.cpp)
+shardstep_add_kernels(own_rule_test RULES clamped_adam descent PRECISIONS fp32
+  HEADERS ../../examples/own_rule/clamped_adam.hpp descent.hpp COMPILE_OPTIONS -O0)
 
 # Assertions take long to optimise, and the work is done in the libraries.
 target_compile_options(zero_test PRIVATE -O0)

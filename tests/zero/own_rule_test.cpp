@@ -1,12 +1,11 @@
-// A user's own rule gets every stage from a plain include.
+// A user's own rule gets every ISA and every stage.
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,37 +13,18 @@
 #include <shardstep/zero/any_optimizer.hpp>
 #include <shardstep/zero/sharded_optimizer.hpp>
 
+#include "../../examples/own_rule/clamped_adam.hpp"
+#include "descent.hpp"
 #include "support/catch.hpp"
+#include "support/floats.hpp"
+#include "support/isas.hpp"
 #include "support/refusal.hpp"
 
 namespace {
 
 namespace ss = shardstep;
 
-/// A rule with no state, and a hyperparameter that the library does not know: w -= lr gain g.
-struct descent {
-  double lr = 0.5;
-  double gain = 1;
-
-  static constexpr std::string_view name = "descent";
-  static constexpr std::size_t state_count = 0;
-
-  struct update {
-    float step_size;
-
-    template <ss::lane_type L>
-    SHARDSTEP_INLINE void operator()(L& w, L g) const {
-      w -= step_size * g;
-    }
-  };
-
-  [[nodiscard]] update at_step(std::int64_t /*step*/) const {
-    return {static_cast<float>(lr * gain)};
-  }
-};
-
-using optimizer =
-    ss::sharded_optimizer<descent, ss::precision::fp32, ss::zero_stage, ss::cpu<ss::isa::scalar>>;
+using optimizer = ss::sharded_optimizer<descent, ss::precision::fp32, ss::zero_stage>;
 
 /// 700 weights of 100.
 optimizer make_optimizer(int stage, ss::communicator_ref ranks) {
@@ -63,7 +43,64 @@ void iterate(optimizer& trained) {
   trained.step();
 }
 
+constexpr std::size_t clamped_size = 1001;
+constexpr unsigned clamped_steps = 4;
+
+/// Rank 0's weights after the example's rule has run on 2 ranks.
+std::vector<float> train_clamped(const ss::cpu<>& device, int stage) {
+  ss::layout model;
+  const ss::unit_id unit = model.add_unit("only", {{.name = "w", .shape = {clamped_size}}});
+  const clamped_adam rule{.lr = 0.1, .limit = 0.75};
+  std::vector weights(2, test::random_floats(0, clamped_size));
+  ss::run_ranks(2, [&](ss::thread_communicator& ranks) {
+    ss::sharded_optimizer<clamped_adam, ss::precision::fp32, ss::zero_stage> trained(
+        model, rule, ss::zero_stage{stage}, ranks, {}, device);
+    std::vector<float>& mine = weights[static_cast<std::size_t>(ranks.rank())];
+    trained.write(ss::tensor_id{0}, 0, mine);
+    for (unsigned t = 1; t <= clamped_steps; ++t) {
+      auto gradients = trained.gradients(unit);
+      std::ranges::copy(test::random_floats(t, clamped_size), gradients["w"].begin());
+      trained.reduce(std::move(gradients));
+      trained.step();
+    }
+    trained.read(ss::tensor_id{0}, 0, mine);
+  });
+  return weights[0];
+}
+
+/// The same from Adam's paper, in doubles.
+std::vector<double> clamped_reference() {
+  const std::vector<float> start = test::random_floats(0, clamped_size);
+  std::vector<double> w(start.begin(), start.end());
+  std::vector<double> m(clamped_size);
+  std::vector<double> v(clamped_size);
+  for (unsigned t = 1; t <= clamped_steps; ++t) {
+    const std::vector<float> g = test::random_floats(t, clamped_size);
+    for (std::size_t i = 0; i < clamped_size; ++i) {
+      m[i] = 0.9 * m[i] + 0.1 * g[i];
+      v[i] = 0.999 * v[i] + 0.001 * g[i] * g[i];
+      const double root = std::sqrt(v[i] / (1 - std::pow(0.999, t)));
+      w[i] = std::clamp(w[i] - 0.1 * m[i] / (1 - std::pow(0.9, t)) / (root + 1e-8), -0.75, 0.75);
+    }
+  }
+  return w;
+}
+
 }  // namespace
+
+TEST_CASE("the example's clamped Adam gives the same, right bits on every ISA at every stage") {
+  const std::vector<float> first = train_clamped(test::every_isa().front(), 0);
+  const std::vector<double> expected = clamped_reference();
+  for (std::size_t i = 0; i < clamped_size; ++i) {
+    REQUIRE_THAT(first[i], test::WithinAbs(expected[i], 1e-6));
+  }
+  for (const ss::cpu<>& device : test::every_isa()) {
+    for (const int stage : {0, 1, 2, 3}) {
+      CAPTURE(test::name_of(device), stage);
+      CHECK(train_clamped(device, stage) == first);
+    }
+  }
+}
 
 TEST_CASE("a user's rule without states trains at every stage, and can change between steps") {
   const int stage = GENERATE(0, 1, 2, 3);

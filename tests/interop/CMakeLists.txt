@@ -1,0 +1,31 @@
+# Assertions take long to optimise, and the work is done in the kernels.
+add_compile_options(-O0)
+
+if(TARGET shardstep::eigen)
+  shardstep_add_test(eigen_test SOURCES eigen_test.cpp LIBRARIES shardstep::eigen shardstep_kernels)
+  set(eigen_headers "$<TARGET_PROPERTY:shardstep::eigen,INTERFACE_INCLUDE_DIRECTORIES>")
+  add_test(NAME misuse.eigen COMMAND ${CMAKE_COMMAND} "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+    "-DINCLUDE=${PROJECT_SOURCE_DIR}/include" "-DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/eigen_mistakes.cpp"
+    -P "${PROJECT_SOURCE_DIR}/tests/misuse/expect_errors.cmake")
+  set_tests_properties(misuse.eigen PROPERTIES ENVIRONMENT "CPATH=$<JOIN:${eigen_headers},:>")
+else()
+  shardstep_skip_test(eigen_test "SHARDSTEP_EIGEN and SHARDSTEP_BUILD_EXAMPLES are off")
+endif()
+
+if(TARGET c_steps)
+  include(../support/hidden_test.cmake)
+  shardstep_add_test(c_steps_test SOURCES c_steps_test.cpp LIBRARIES c_steps)
+  set_target_properties(c_steps_test PROPERTIES CXX_STANDARD 17)
+  if(SHARDSTEP_TARGETS_X86_64)
+    shardstep_add_hidden_test(c_steps_test absent SHARDSTEP_ISA=neon)
+  endif()
+else()
+  shardstep_skip_test(c_steps_test "SHARDSTEP_BUILD_EXAMPLES is off")
+endif()
+
+if(TARGET shardstep::torch)
+  shardstep_add_test(libtorch_test SOURCES libtorch_archive_test.cpp libtorch_steps_test.cpp
+                     LIBRARIES shardstep::torch shardstep_kernels)
+else()
+  shardstep_skip_test(libtorch_test "SHARDSTEP_TORCH is off")
+endif()
