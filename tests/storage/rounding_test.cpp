@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -50,6 +51,19 @@ TEST_CASE("split weights lose no bit, and their bf16 half rounds ties away from 
     stepped.step({.step = 1}, on);
     CHECK(stepped == written);
   }
+}
+
+TEST_CASE("a split weight whose bf16 half is zeroed is zero, whatever its remainder") {
+  std::vector<ss::bf16> working(100, ss::bf16(-0.0F));
+  std::fill_n(working.begin(), 50, ss::bf16(0.0F));
+  std::vector<std::int16_t> remainder(100, -12345);
+  const std::vector<ss::bf16> gradient(100);
+  floats momentum(100);
+  const ss::split_weights weights{std::span{working}, std::span{remainder}};
+  ss::step(ss::cpu<>{}, ss::lion{}, {.step = 1}, weights, std::span{gradient}, std::span{momentum});
+  floats values(100, 1.0F);
+  weights.read(values);
+  CHECK(values == floats(100));
 }
 
 TEST_CASE("random rounding is unbiased, over elements and over steps") {
@@ -177,9 +191,9 @@ TEST_CASE("remainders and moment blocks of the wrong length are refused") {
   const std::vector<ss::bf16> gradient(33);
   std::vector<std::int8_t> remainder(33);
   std::vector<ss::moment_block> blocks(2);
-  const auto step_with = [&](std::size_t remainders, std::size_t block_count) {
+  const auto step_with = [&](std::size_t remainders, std::size_t block_count, std::uint64_t first = 0) {
     return refusal([&] {
-      ss::step(ss::cpu<>{}, ss::adamw{}, {.step = 1},
+      ss::step(ss::cpu<>{}, ss::adamw{}, {.step = 1, .first_index = first},
                ss::split_weights{std::span{working}, std::span{remainder}.first(remainders)},
                std::span{gradient}, std::span{blocks}.first(block_count));
     });
@@ -187,6 +201,7 @@ TEST_CASE("remainders and moment blocks of the wrong length are refused") {
   CHECK_THAT(step_with(33, 2), contains("nothing was thrown"));
   CHECK_THAT(step_with(32, 2), contains("32 in the remainders"));
   CHECK_THAT(step_with(33, 1), contains("need 2 moment blocks, not 1"));
+  CHECK_THAT(step_with(33, 2, 48), contains("at multiples of 32"));
 
   const ss::split_weights weights{std::span{working}, std::span{remainder}};
   CHECK_THAT(refusal([&] { weights.write(floats(34)); }), contains("34 values, 33 16-bit weights"));

@@ -154,6 +154,12 @@ TEST_CASE("ranks with different storages are refused") {
   }
 }
 
+TEST_CASE("betas that moment blocks cannot take are refused before the first step") {
+  job run = lean_job(ss::precision_id::compact, 3, 1);
+  run.how.rule = ss::adam{.beta1 = 0.99, .beta2 = 0.9};
+  CHECK_THAT(refusal([&] { const alone here(run); }), contains("at least beta1 squared"));
+}
+
 TEST_CASE("a run goes on from a checkpoint with the same bits, on other ranks, stages and seeds") {
   for (const ss::precision_id precision : lean_precisions) {
     for (const std::size_t rule : {0U, 2U}) {

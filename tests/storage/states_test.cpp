@@ -9,6 +9,7 @@
 #include "storage/stored.hpp"
 #include "support/catch.hpp"
 #include "support/floats.hpp"
+#include "support/refusal.hpp"
 
 namespace test {
 namespace {
@@ -27,6 +28,15 @@ struct twins {
       narrow.step({.step = ++done});
       exact.step({.step = done});
     }
+  }
+
+  /// Takes one step.
+  double largest_update(const floats& gradient) {
+    floats changes = narrow.weights();
+    train(1, gradient);
+    std::ranges::transform(changes, narrow.weights(), changes.begin(),
+                           [](float before, float after) { return std::fabs(after - before); });
+    return std::ranges::max(changes);
   }
 
   stored narrow;
@@ -107,16 +117,28 @@ TEST_CASE("beside an outlier no Adam update exceeds 5 times the rate") {
         for (std::size_t i = 0; i < size && (lasts || step == 50); i += 32) {
           gradient[i] = outlier;
         }
-        const floats before = run.narrow.weights();
-        run.train(1, gradient);
-        const floats after = run.narrow.weights();
-        for (std::size_t i = 0; i < size; ++i) {
-          largest = std::max<double>(largest, std::fabs(after[i] - before[i]));
-        }
+        largest = std::max(largest, run.largest_update(gradient));
       }
       CHECK(largest < 5 * rule.lr);
     }
   }
+}
+
+TEST_CASE("beside an element whose gradient stops, betas are safe or refused") {
+  for (const auto& [beta1, beta2] : {std::pair{0.9, 0.82}, {0.99, 0.9802}, {0.9, 0.99999}}) {
+    CAPTURE(beta1, beta2);
+    const shardstep::adamw rule{.beta1 = beta1, .beta2 = beta2, .eps = 1e-4, .weight_decay = 0};
+    twins run(storages::compact, rule, 64);
+    double largest = 0;
+    for (unsigned step = 0; step < 1200; ++step) {
+      floats gradient = random_floats(step, 64, 1e-3F);
+      gradient[0] = step < 100 ? gradient[0] : 0;
+      largest = std::max(largest, run.largest_update(gradient));
+    }
+    CHECK(largest < 5 * rule.lr);
+  }
+  twins run(storages::compact, shardstep::adamw{.beta1 = 0.99, .beta2 = 0.9}, 64);
+  CHECK_THAT(refusal([&] { run.train(1, floats(64)); }), contains("at least beta1 squared"));
 }
 
 TEST_CASE("beside a lasting outlier of 10,000 times their size, no element stalls") {

@@ -8,7 +8,7 @@ add_compile_options(-O0)
 
 shardstep_require(Eigen3)
 shardstep_add_test(train_gpt_model_test SOURCES model_test.cpp parts_test.cpp
-                   LIBRARIES train_gpt_parts Eigen3::Eigen)
+                   LIBRARIES train_gpt_parts Eigen3::Eigen shardstep::shardstep)
 
 shardstep_add_test(
   train_gpt_program_test SOURCES bad_input_test.cpp config_test.cpp pretrained_test.cpp program.cpp

@@ -8,7 +8,9 @@
 namespace shardstep {
 
 /// bfloat16: the upper half of an IEEE float. Narrowing rounds to nearest, ties to even.
-class bf16 {
+///
+/// Both types may alias, because spans of another library's 16-bit type are read and written as them.
+class __attribute__((may_alias)) bf16 {
  public:
   bf16() = default;
   SHARDSTEP_INLINE constexpr explicit bf16(float value) : bits_(narrow(detail::bits_of(value))) {}
@@ -34,7 +36,7 @@ class bf16 {
 };
 
 /// IEEE binary16. Narrowing rounds to nearest, ties to even, and overflows to infinity.
-class fp16 {
+class __attribute__((may_alias)) fp16 {
  public:
   fp16() = default;
   SHARDSTEP_INLINE constexpr explicit fp16(float value) : bits_(narrow(detail::bits_of(value))) {}

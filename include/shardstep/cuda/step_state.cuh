@@ -116,6 +116,7 @@ template <update_rule Rule, precision_policy Precision>
 void step(const cuda& device, const Rule& rule, cuda_step_state& state,
           const cuda_tensor_list<Rule, Precision>& tensors, step_options options = {}) {
   detail::check_rule(rule, largest_factors_of(tensors));
+  detail::check_moment_blocks<Precision>(rule);
   detail::check_non_negative("the step", "grad_scale", options.grad_scale);
   detail::resident_state* on_device = resident(state);
   detail::launch_norm<typename Precision::gradient>(device.stream, table_of(tensors).tensors(),

@@ -37,6 +37,7 @@ void step(const cuda& device, const Rule& rule, const step_context& context,
           const cuda_tensor_list<Rule, Precision>& tensors) {
   detail::check_rule(rule, largest_factors_of(tensors));
   detail::check_context(context);
+  detail::check_moment_blocks<Precision>(rule, context.first_index);
   detail::backend<cuda>::update(device, rule, context, table_of(tensors));
 }
 

@@ -3,9 +3,11 @@
 // Which spans a rule takes as its states, and what to say of others.
 
 #include <concepts>
+#include <cstdint>
 #include <span>
 
 #include <shardstep/core/element.hpp>
+#include <shardstep/core/error.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/storage/states.hpp>
 
@@ -38,6 +40,26 @@ constexpr void require_suitable_storage() {
   static_assert(storage_suits<Storage, Rule>,
                 "shardstep: moment_block is for Adam, and rules that declare keeps_moments; give "
                 "this rule float or bf16 states");
+}
+
+/// What moment blocks need of a step. With beta1^2 above beta2, momentum outlives variance: the
+/// quotient that is stored grows without bound once a gradient stops, and drowns its block.
+template <class Precision, class Rule>
+void check_moment_blocks([[maybe_unused]] const Rule& rule,
+                         [[maybe_unused]] std::uint64_t first_index = 0) {
+  if constexpr (std::same_as<storage_for_states<typename Precision::state, Rule::state_count>,
+                             moment_block>) {
+    if constexpr (requires { rule.beta1 * rule.beta2; }) {
+      if (rule.beta1 * rule.beta1 > rule.beta2) {
+        fail(Rule::name, " has beta1 = ", rule.beta1, " and beta2 = ", rule.beta2,
+             ", but 8-bit moments need beta2 to be at least beta1 squared; use bf16 or float states");
+      }
+    }
+    if (first_index % moment_block::size != 0) {
+      fail("first_index is ", first_index, "; cut a tensor with moment blocks at multiples of ",
+           moment_block::size);
+    }
+  }
 }
 
 /// Fails to compile, saying why these are not `states_in`.

@@ -31,6 +31,7 @@ void check_list_step(const Rule& rule, const step_context& context,
                      const tensor_list<Rule, Precision>& tensors) {
   check_rule(rule, table_of(tensors).largest_factors);
   check_context(context);
+  check_moment_blocks<Precision>(rule, context.first_index);
 }
 
 }  // namespace detail
@@ -48,6 +49,7 @@ void step(const Device& device, const Rule& rule, const step_context& context, W
 
   detail::check_rule(rule);
   detail::check_context(context);
+  detail::check_moment_blocks<policy>(rule, context.first_index);
   const detail::checked_buffers<storage, Rule::state_count> checked(detail::stored_weights(weights),
                                                                     gradient, states...);
   const detail::tensor_view<policy, Rule::state_count> view{

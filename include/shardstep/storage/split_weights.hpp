@@ -64,10 +64,13 @@ struct weight_access<split_weights<Remainder>> {
     visit("the remainders", weights.remainder);
   }
 
+  /// A caller may zero a working weight, as a pruning mask does. A negative remainder would then
+  /// borrow from the sign and make a NaN, of a kind that `store` never writes; so it is left out.
   template <class Lane>
   [[nodiscard]] SHARDSTEP_INLINE Lane load(std::size_t i) const {
-    const auto low = Lane::bits_type::template load<Remainder>(remainder + i);
-    return Lane::from_bits(Lane::load(working + i).bits() + (low << dropped));
+    const auto high = Lane::load(working + i).bits();
+    const auto sum = high + (Lane::bits_type::template load<Remainder>(remainder + i) << dropped);
+    return Lane::from_bits(if_below(sum & float_magnitude_mask, 0x7fff'8000U, sum, high));
   }
 
   /// Ties go away from zero, because a remainder reaches half a step downwards but not upwards.

@@ -58,6 +58,7 @@ class sharded_optimizer final : public detail::core_for<Precision, Device> {
   [[nodiscard]] const Rule& rule() const { return rule_; }
   void set_rule(const Rule& rule) {
     detail::check_rule(rule, largest_factors_);
+    detail::check_moment_blocks<Precision>(rule);
     rule_ = rule;
   }
 
