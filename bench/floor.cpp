@@ -28,10 +28,10 @@ struct loop_set {
 /// The two widest vectors that this CPU has, whichever ISA the step is held to.
 std::vector<loop_set> widest_loops() {
 #if defined(__x86_64__)
-  if (ss::cpu_supports(ss::isa_id::avx512)) {
+  if (ss::detail::cpu_supports(ss::isa_id::avx512)) {
     return {loop_set::of<64>(), loop_set::of<32>()};
   }
-  if (ss::cpu_supports(ss::isa_id::avx2)) {
+  if (ss::detail::cpu_supports(ss::isa_id::avx2)) {
     return {loop_set::of<32>(), loop_set::of<16>()};
   }
 #endif

@@ -13,6 +13,7 @@ endif()
 foreach(example step zero2_by_hand)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE shardstep_kernels shardstep_warnings)
+  target_compile_options(${example} PRIVATE -O0)  # The work is in the kernels, which are at -O2.
 endforeach()
 if(SHARDSTEP_BUILD_TESTS)
   add_test(NAME example_step COMMAND step)

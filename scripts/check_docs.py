@@ -9,7 +9,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SNIPPET = re.compile(r"(?:<!-- from (\S+) -->\n)?```(?:cpp|c)\n(.*?)```", re.DOTALL)
 FENCED = re.compile(r"```.*?```", re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
-TYPE = re.compile(r"(?:struct|class|enum class|concept|using) (?:\[\[\w+\]\] |alignas\(\d+\) )?(\w+)")
+TYPE = re.compile(
+    r"(?:struct|class|enum class|concept|using) (?:\[\[\w+\]\] |alignas\(\d+\) )?(\w+)"
+)
 FUNCTION_OR_CONSTANT = re.compile(r"[\s&*]([\w:]+)(?:\(| =|\{)")
 
 
@@ -51,7 +53,11 @@ def public_names(header: Path) -> Iterator[str]:
             spaces.pop()
         elif spaces and "detail" not in "".join(spaces) and re.match(r"[a-zA-Z\[]", line):
             found = TYPE.match(line) or FUNCTION_OR_CONSTANT.search(line)
-            if found and "::" not in found[1] and not line.startswith(("template", "static_assert")):
+            if (
+                found
+                and "::" not in found[1]
+                and not line.startswith(("template", "static_assert"))
+            ):
                 yield found[1]
 
 

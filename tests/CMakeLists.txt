@@ -5,11 +5,13 @@ shardstep_require(Catch2)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+# Assertions and templates take far longer to optimise than to run. The kernels are at -O2 whatever
+# this says, and a target that does heavy work of its own asks for more.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
 add_library(shardstep_test_support STATIC support/main.cpp)
 target_include_directories(shardstep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardstep_test_support PUBLIC Catch2::Catch2 shardstep_warnings)
-# Catch2 2 compiles its whole runner here, which takes several times as long when optimised.
-target_compile_options(shardstep_test_support PRIVATE -O0)
 
 # shardstep_add_test(<name> SOURCES <file>... [LIBRARIES <target>...])
 # A Catch2 program, build/bin/<name>, that CTest runs as one test.

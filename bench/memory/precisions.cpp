@@ -51,7 +51,8 @@ void compare(const std::string& folder) {
   const std::vector precisions{ss::precision_id::mixed_bf16, ss::precision_id::split,
                                ss::precision_id::pure_bf16, ss::precision_id::compact};
   const ss::zero_options options{
-      .max_grad_norm = 1.0, .offload = ss::offload_options::to(ss::tier::disk, ss::zero<3>{}, folder)};
+      .max_grad_norm = 1.0,
+      .offload = ss::offload_options::to(ss::tier::disk, ss::zero<3>{}, folder)};
   ss::single_rank alone;
   std::vector<ss::any_optimizer<>> models;
   std::vector<bench::contender> steps;
@@ -71,7 +72,8 @@ void compare(const std::string& folder) {
     }
   }
 
-  std::cout << "| Precision | Bytes in files | Of bf16's | Step, ns | Of bf16's | Checkpoint bytes |\n";
+  std::cout
+      << "| Precision | Bytes in files | Of bf16's | Step, ns | Of bf16's | Checkpoint bytes |\n";
   const auto in_files = [&](std::size_t k) {
     return static_cast<double>(models[k].memory().disk.total()) / parameters;
   };

@@ -74,16 +74,19 @@ bool try_step(const step_call& call) {
       take_step<Rule, ss::bf16, float>(call, ss::master_weights{working, full});
       break;
     case ss::precision_id::mixed_fp16:
-      take_step<Rule, ss::fp16, float>(call, ss::master_weights{array_of<ss::fp16>(call, call.working), full});
+      take_step<Rule, ss::fp16, float>(
+          call, ss::master_weights{array_of<ss::fp16>(call, call.working), full});
       break;
     case ss::precision_id::split:
-      take_step<Rule, ss::bf16, float>(call, ss::split_weights{working, array_of<std::int16_t>(call, call.weights)});
+      take_step<Rule, ss::bf16, float>(
+          call, ss::split_weights{working, array_of<std::int16_t>(call, call.weights)});
       break;
     case ss::precision_id::pure_bf16:
       take_step<Rule, ss::bf16, ss::bf16>(call, working);
       break;
     case ss::precision_id::compact:
-      take_step<Rule, ss::bf16, narrowest_state>(call, ss::split_weights{working, array_of<std::int8_t>(call, call.weights)});
+      take_step<Rule, ss::bf16, narrowest_state>(
+          call, ss::split_weights{working, array_of<std::int8_t>(call, call.weights)});
       break;
   }
   return true;

@@ -158,7 +158,13 @@ def main() -> None:
     tables, *charts = (arguments.output / f"peers.{kind}" for kind in ("md", "svg", "png"))
     tables.write_text("\n".join((heading, summary(cases), lean_table, details(cases))))
     draw_chart(cases, f"{setting}, {shardstep.isa}", charts)
-    print(heading, summary(cases), lean_table, f"Every sequence: {tables}\nChart: {charts[0]}", sep="\n")
+    print(
+        heading,
+        summary(cases),
+        lean_table,
+        f"Every sequence: {tables}\nChart: {charts[0]}",
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -75,7 +75,9 @@ def compare(
             times[name].append(time_of(runs[name]) * 1e9 / size)
 
     def row(name: str, reference: str, target: float | None) -> list[str]:
-        speedup = statistics.median(b / a for a, b in zip(times[name], times[reference], strict=True))
+        speedup = statistics.median(
+            b / a for a, b in zip(times[name], times[reference], strict=True)
+        )
         verdict = f"{target:.1f}x: {'met' if speedup >= target else 'missed'}" if target else ""
         ns = [f"{statistics.median(times[each]):.3f}" for each in (name, reference)]
         return [name, ns[0], reference, ns[1], f"{speedup:.2f}x", verdict]

@@ -51,7 +51,9 @@ def table(results: Results) -> str:
         comparison = [f"{excess:+.2%}", "1%" if abs(excess) <= 0.01 else verdict]
         cells = [OPTIMIZERS[optimizer], precision, f"{mean:.4f}"]
         cells.append(f"{min(losses):.3f} to {max(losses):.3f}")
-        rows.append(f"| {' | '.join(cells + (['', ''] if precision == BASELINE else comparison))} |")
+        rows.append(
+            f"| {' | '.join(cells + (['', ''] if precision == BASELINE else comparison))} |"
+        )
     return "\n".join(rows)
 
 

@@ -46,6 +46,7 @@ recipe recipe_of_flags(const settings& run) {
           .stage = stage,
           .options = {.max_grad_norm = 1.0,
                       .max_micro_batches = static_cast<int>(run.accumulate),
+                      .rounding_seed = run.seed,
                       .max_gathered_units = 1,
                       .max_open_gradients = 1,
                       .buckets = {.largest_resident_unit = 0},  // Even a toy is really sharded.

@@ -5,7 +5,3 @@ target_link_libraries(shardstep_test_contract
   PUBLIC shardstep::shardstep PRIVATE shardstep_test_support)
 
 shardstep_add_test(comm_test SOURCES transports_test.cpp LIBRARIES shardstep_test_contract)
-
-# Assertions take long to optimise, and nothing here computes.
-target_compile_options(shardstep_test_contract PRIVATE -O0)
-target_compile_options(comm_test PRIVATE -O0)

@@ -5,6 +5,7 @@ shardstep_add_test(isa_test
   SOURCES update_bits_test.cpp norm_bits_test.cpp conversion_test.cpp page_edge_test.cpp
           ../rules/pytorch_test.cpp ../storage/storage_bits_test.cpp
   LIBRARIES shardstep_test_calls shardstep_test_stored)
+target_compile_options(isa_test PRIVATE -O1)
 
 shardstep_add_test(cpu_test SOURCES device_test.cpp threads_test.cpp LIBRARIES shardstep_test_calls)
 

@@ -21,7 +21,7 @@ using test::format;
 buffer every_value_of(format type) {
   buffer values(type, std::size_t{1} << 16U);
   test::with_type(type, [&]<class T>(T) {
-    if constexpr (ss::half_type<T>) {
+    if constexpr (ss::detail::half_type<T>) {
       std::uint16_t bits = 0;
       std::ranges::generate(values.as<T>(), [&] { return T::from_bits(bits++); });
     }

@@ -35,7 +35,7 @@ std::string refusal_on(const test::device& device) {
 TEST_CASE("an ISA that this CPU lacks is an error") {
   int absent = 0;
   for (const isa_id id : test::all_isas) {
-    if (!ss::cpu_supports(id)) {
+    if (!ss::detail::cpu_supports(id)) {
       ++absent;
       CHECK_THAT(refusal_on<ss::resource_error>({.force_isa = id}),
                  contains("force_isa asks for " + std::string{name_of(id)} +
@@ -93,7 +93,7 @@ TEST_CASE("an unknown SHARDSTEP_ISA is an error on every call", "[.][unknown]") 
 }
 
 TEST_CASE("a SHARDSTEP_ISA that this CPU lacks is an error on every call", "[.][absent]") {
-  const std::string absent = ss::cpu_supports(isa_id::neon) ? "avx2" : "neon";
+  const std::string absent = ss::detail::cpu_supports(isa_id::neon) ? "avx2" : "neon";
   CHECK_THAT(refusal_on<ss::resource_error>({}),
              contains("SHARDSTEP_ISA asks for " + absent + ", which this CPU cannot run"));
 }

@@ -59,9 +59,9 @@ TEST_CASE("each ISA runs when it is asked for, or is reported as skipped", "[isa
   const std::vector<test::device> devices = test::every_isa();
   REQUIRE(devices.front().active_isa() == ss::isa_id::scalar);
   for (const ss::isa_id id : test::all_isas) {
-    REQUIRE(test::device::can_run(id) == ss::cpu_supports(id));
+    REQUIRE(test::device::can_run(id) == ss::detail::cpu_supports(id));
     const test::device device{.force_isa = id};
-    if (ss::cpu_supports(id)) {
+    if (ss::detail::cpu_supports(id)) {
       REQUIRE(device.active_isa() == id);
       std::cout << name_of(id) << ": tested\n";
     } else {

@@ -13,8 +13,6 @@ if(NOT SHARDSTEP_CUDA_HEADERS OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR CMAKE
   return()
 endif()
 
-# Assertions and templates take long to optimise, and the arrays here are small.
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_subdirectory(stand_in)
 
 # The comparisons with the CPU hold no kernel. They are compiled once, and linked with the stand-in

@@ -1,7 +1,6 @@
 # The manual's snippets that no example has. They are compiled, by CI's `docs` stage, and not run.
 add_library(doc_snippets OBJECT EXCLUDE_FROM_ALL steps.cpp zero.cpp)
 target_link_libraries(doc_snippets PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
-target_compile_options(doc_snippets PRIVATE -O0)
 
 if(TARGET shardstep::mpi)
   target_sources(doc_snippets PRIVATE mpi.cpp)

@@ -33,8 +33,8 @@ void one_tensor(const ss::cpu<>& device, const ss::adamw& rule, std::int64_t t, 
 }
 
 void lists(const ss::cpu<>& device, const ss::adamw& rule, std::int64_t t, halves w16, floats w32,
-           halves g16, floats m, floats v, halves b16, floats b32, halves gb16, floats mb, floats vb,
-           std::size_t worker, std::size_t workers) {
+           halves g16, floats m, floats v, halves b16, floats b32, halves gb16, floats mb,
+           floats vb, std::size_t worker, std::size_t workers) {
   ss::tensor_list<ss::adamw, ss::precision::mixed_bf16> tensors;
   tensors.add(ss::master_weights{w16, w32}, g16, m, v);
   tensors.add({.lr_factor = 2, .decay_factor = 0}, ss::master_weights{b16, b32}, gb16, mb, vb);

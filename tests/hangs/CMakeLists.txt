@@ -1,6 +1,3 @@
-# Assertions take long to optimise, and the work is done in the libraries.
-add_compile_options(-O0)
-
 # Cases that call `launch_ranks` are linked once with thread ranks and once with MPI.
 add_library(shardstep_test_on_threads OBJECT on_threads.cpp)
 target_link_libraries(shardstep_test_on_threads PUBLIC shardstep_test_contract shardstep_test_support)

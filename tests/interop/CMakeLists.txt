@@ -1,6 +1,3 @@
-# Assertions take long to optimise, and the work is done in the kernels.
-add_compile_options(-O0)
-
 if(TARGET shardstep::eigen)
   shardstep_add_test(eigen_test SOURCES eigen_test.cpp LIBRARIES shardstep::eigen shardstep_kernels)
   set(eigen_headers "$<TARGET_PROPERTY:shardstep::eigen,INTERFACE_INCLUDE_DIRECTORIES>")

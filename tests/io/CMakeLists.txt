@@ -4,9 +4,6 @@ target_link_libraries(shardstep_test_io
   PUBLIC shardstep_test_zero PRIVATE shardstep::io shardstep_warnings)
 target_compile_options(shardstep_test_io PRIVATE -O1)
 
-# Assertions take long to optimise, and the work is done in the libraries.
-add_compile_options(-O0)
-
 add_library(shardstep_test_checkpoints OBJECT checkpoints_test.cpp)
 target_link_libraries(shardstep_test_checkpoints
   PUBLIC shardstep_test_io shardstep_test_contract shardstep_test_support)

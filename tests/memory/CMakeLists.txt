@@ -1,5 +1,3 @@
 # A program of its own, because it replaces operator new, which TSan's runtime also defines.
 shardstep_add_test(memory_test
   SOURCES allocation_test.cpp buffer_test.cpp shares_test.cpp LIBRARIES shardstep_test_zero)
-# Assertions take long to optimise, and the work is done in the libraries.
-target_compile_options(memory_test PRIVATE -O0)

@@ -7,5 +7,3 @@ target_link_options(shardstep_test_disk
 
 shardstep_add_test(offload_test SOURCES budget_test.cpp files_test.cpp plan_test.cpp
   LIBRARIES shardstep_test_zero shardstep_test_disk)
-# Assertions take long to optimise, and the work is done in the libraries.
-target_compile_options(offload_test PRIVATE -O0)

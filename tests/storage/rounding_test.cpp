@@ -191,7 +191,8 @@ TEST_CASE("remainders and moment blocks of the wrong length are refused") {
   const std::vector<ss::bf16> gradient(33);
   std::vector<std::int8_t> remainder(33);
   std::vector<ss::moment_block> blocks(2);
-  const auto step_with = [&](std::size_t remainders, std::size_t block_count, std::uint64_t first = 0) {
+  const auto step_with = [&](std::size_t remainders, std::size_t block_count,
+                             std::uint64_t first = 0) {
     return refusal([&] {
       ss::step(ss::cpu<>{}, ss::adamw{}, {.step = 1, .first_index = first},
                ss::split_weights{std::span{working}, std::span{remainder}.first(remainders)},

@@ -84,7 +84,7 @@ std::ptrdiff_t first_stray_moment(const stored& actual, const stored& exact) {
   return -1;
 }
 
-TEST_CASE("every storage keeps a neighbour of fp32's result") {
+TEST_CASE("every storage keeps a neighbour of fp32's result", "[isa]") {
   for_each_trained_tensor(1001, [](storages kind, stored tensor) {
     stored exact = tensor.in_fp32();
     exact.step(third_step);
@@ -103,7 +103,7 @@ TEST_CASE("every storage keeps a neighbour of fp32's result") {
   });
 }
 
-TEST_CASE("random rounding has the same bits on every ISA, and however a tensor is cut") {
+TEST_CASE("random rounding has the same bits on every ISA, and however a tensor is cut", "[isa]") {
   for (const std::size_t size : {0U, 1U, 9U, 31U, 32U, 33U, 57U, 127U, 300U, 601U}) {
     for_each_trained_tensor(size, [&](storages /*kind*/, const stored& before) {
       stored expected = before;
@@ -126,7 +126,8 @@ TEST_CASE("random rounding has the same bits on every ISA, and however a tensor 
   }
 }
 
-TEST_CASE("a NaN stays one, and the largest values stay finite, in every storage and ISA") {
+TEST_CASE("a NaN stays one, and the largest values stay finite, in every storage and ISA",
+          "[isa]") {
   constexpr std::size_t size = 75;
   for (const auto& on : every_isa()) {
     for (const storages kind : lean_storages) {

@@ -131,9 +131,8 @@ void stored::set_gradient(const floats& values) {
 
 void stored::step(const ss::step_context& context, const ss::cpu<>& on,
                   std::optional<ss::index_range> range) {
-  with_buffers(range.value_or(ss::index_range{0, size_}), [&](const auto& rule, auto... buffers) {
-    ss::step(on, rule, context, buffers...);
-  });
+  with_buffers(range.value_or(ss::index_range{0, size_}),
+               [&](const auto& rule, auto... buffers) { ss::step(on, rule, context, buffers...); });
 }
 
 void stored::step_list(std::span<stored> tensors, const ss::step_context& context) {

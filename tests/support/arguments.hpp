@@ -22,7 +22,7 @@ template <class Rule, class Working, class Gradient, class Call>
 void with_arguments(tensor& target, shardstep::index_range range, Call call) {
   const auto cut = [&](auto span) { return span.subspan(range.begin, range.size()); };
   const auto weights = [&] {
-    if constexpr (shardstep::half_type<Working>) {
+    if constexpr (shardstep::detail::half_type<Working>) {
       return shardstep::master_weights{cut(target.working.as<Working>()),
                                        cut(target.weights.as<float>())};
     } else {

@@ -96,14 +96,14 @@ buffer reference_convert(const buffer& from, format type) {
   buffer to(type, from.size());
   for (std::size_t i = 0; i < from.size(); ++i) {
     const float value = with_type(from.type(), [&]<class T>(T) {
-      if constexpr (ss::half_type<T>) {
+      if constexpr (ss::detail::half_type<T>) {
         return source.widen(from.as<T>()[i].bits());
       } else {
         return from.as<T>()[i];
       }
     });
     with_type(type, [&]<class T>(T) {
-      if constexpr (ss::half_type<T>) {
+      if constexpr (ss::detail::half_type<T>) {
         to.as<T>()[i] = T::from_bits(target.narrow(value));
       } else {
         to.as<T>()[i] = value;

@@ -8,8 +8,6 @@ if(TARGET shardstep_cuda_stand_in AND SHARDSTEP_NCCL_HEADERS)
                      LIBRARIES shardstep_cuda_stand_in shardstep_kernels)
   target_include_directories(train_cuda_test PRIVATE ${PROJECT_SOURCE_DIR}/examples
                                                      ${PROJECT_SOURCE_DIR}/tools/flags)
-  # These tests take far longer to optimise than to run.
-  target_compile_options(train_cuda_test PRIVATE -O0)
 else()
   message(STATUS "Skipping the tests of train_cuda, for want of CUDA's and NCCL's headers")
 endif()

@@ -3,9 +3,6 @@ if(NOT TARGET train_gpt)
   return()
 endif()
 
-# These tests take far longer to optimise than to run.
-add_compile_options(-O0)
-
 shardstep_require(Eigen3)
 shardstep_add_test(train_gpt_model_test SOURCES model_test.cpp parts_test.cpp
                    LIBRARIES train_gpt_parts Eigen3::Eigen shardstep::shardstep)

@@ -13,7 +13,3 @@ shardstep_add_test(zero_test
 shardstep_add_test(own_rule_test SOURCES own_rule_test.cpp)
 shardstep_add_kernels(own_rule_test RULES clamped_adam descent PRECISIONS fp32
   HEADERS ../../examples/own_rule/clamped_adam.hpp descent.hpp COMPILE_OPTIONS -O0)
-
-# Assertions take long to optimise, and the work is done in the libraries.
-target_compile_options(zero_test PRIVATE -O0)
-target_compile_options(own_rule_test PRIVATE -O0)

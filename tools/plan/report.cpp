@@ -25,8 +25,9 @@ std::array<std::pair<const char*, std::size_t>, 5> purposes_of(ss::memory_use us
 }
 
 std::size_t needed_under(const ss::memory_limit& limit, const answer& found) {
-  return found.memory ? ss::bytes_needed(limit, *found.memory, found.asked.job, found.asked.where)
-                      : 0;
+  return found.memory
+             ? ss::detail::bytes_needed(limit, *found.memory, found.asked.job, found.asked.where)
+             : 0;
 }
 
 void print_cell(std::ostream& out, std::string_view text) { out << std::setw(12) << text; }

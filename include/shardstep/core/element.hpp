@@ -8,14 +8,17 @@
 #include <shardstep/core/half.hpp>
 
 namespace shardstep {
+namespace detail {
 
 /// A 16-bit floating-point type.
 template <class T>
 concept half_type = std::same_as<T, bf16> || std::same_as<T, fp16>;
 
+}  // namespace detail
+
 /// A type that buffers may hold.
 template <class T>
-concept element_type = std::same_as<T, float> || half_type<T>;
+concept element_type = std::same_as<T, float> || detail::half_type<T>;
 
 /// The element type that has the same bits as `T`. Specialising it lets steps take spans of another
 /// library's 16-bit type, as <shardstep/cuda.cuh> does for __half and __nv_bfloat16.
@@ -49,15 +52,13 @@ inline constexpr bool is_span = false;
 template <class T, std::size_t Extent>
 inline constexpr bool is_span<std::span<T, Extent>> = true;
 
-}  // namespace detail
-
 /// A std::span of float, bf16 or fp16, const or not.
 template <class Span>
-concept readable_span =
-    detail::is_span<Span> && element_type<detail::stored_t<typename Span::value_type>>;
+concept readable_span = is_span<Span> && element_type<stored_t<typename Span::value_type>>;
 
 /// A std::span of float, bf16 or fp16 that is not const.
 template <class Span>
 concept writable_span = readable_span<Span> && !std::is_const_v<typename Span::element_type>;
 
+}  // namespace detail
 }  // namespace shardstep

@@ -9,7 +9,8 @@ namespace shardstep {
 
 /// bfloat16: the upper half of an IEEE float. Narrowing rounds to nearest, ties to even.
 ///
-/// Both types may alias, because spans of another library's 16-bit type are read and written as them.
+/// Both types may alias, because spans of another library's 16-bit type are read and written as
+/// them.
 class __attribute__((may_alias)) bf16 {
  public:
   bf16() = default;

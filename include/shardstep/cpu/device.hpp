@@ -47,7 +47,7 @@ inline void check_threads(int threads) {
 }  // namespace detail
 
 /// The CPU as a device. It owns nothing, and may be copied and shared freely.
-template <isa_policy Isa = isa::automatic>
+template <detail::isa_policy Isa = isa::automatic>
 struct cpu {
   static_assert(Isa::id == isa_id::automatic || isa::automatic::candidates::contains<Isa>,
                 "shardstep: this ISA is not built: call shardstep_add_kernels(<target>) in CMake "
@@ -74,7 +74,7 @@ struct cpu {
   /// Whether `force_isa` may be `id`: its kernels are built, and this CPU runs them.
   [[nodiscard]] static bool can_run(isa_id id) {
     return id == isa_id::automatic ||
-           (detail::has_isa(typename Isa::candidates{}, id) && cpu_supports(id));
+           (detail::has_isa(typename Isa::candidates{}, id) && detail::cpu_supports(id));
   }
 
   /// The threads that a call on a large tensor will use.

@@ -87,6 +87,8 @@ struct automatic {
 }  // namespace SHARDSTEP_DETAIL_BUILD
 }  // namespace isa
 
+namespace detail {
+
 /// One of the types in namespace `isa`.
 template <class Isa>
 concept isa_policy = requires {
@@ -94,4 +96,5 @@ concept isa_policy = requires {
   typename Isa::candidates;
 };
 
+}  // namespace detail
 }  // namespace shardstep

@@ -174,7 +174,7 @@ template <compute_device Device, detail::eigen_dense Gradient>
 
 /// A tensor of a `unit_view`, or any other span, as a column vector. It is valid as long as the
 /// span is. `bf16` and `fp16` appear as Eigen::bfloat16 and Eigen::half.
-template <readable_span Span>
+template <detail::readable_span Span>
 [[nodiscard]] auto as_vector(Span elements) {
   using map = detail::vector_map<typename Span::element_type>;
   return map(reinterpret_cast<typename map::PointerType>(elements.data()),
@@ -183,7 +183,7 @@ template <readable_span Span>
 
 /// The same as a matrix, with the tensor's `shape` or with `{rows, columns}`. It is row-major, like
 /// the tensors in checkpoints.
-template <readable_span Span>
+template <detail::readable_span Span>
 [[nodiscard]] auto as_matrix(Span elements, const tensor_shape& shape) {
   if (shape.extents().size() != 2) {
     detail::fail("the shape ", shape.text(),

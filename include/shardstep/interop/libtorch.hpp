@@ -55,7 +55,7 @@ inline std::span<float> floats_of(const at::Tensor& tensor) {
 
 /// A torch::optim::Optimizer for any rule, on contiguous fp32 parameters in host memory. A group's
 /// options are a `torch_options<Rule>`. A `step` or `load` that throws has changed nothing.
-template <update_rule Rule, isa_policy Isa = isa::automatic>
+template <update_rule Rule, detail::isa_policy Isa = isa::automatic>
 class torch_optimizer final : public torch::optim::Optimizer {
  public:
   /// `rule` serves the groups that have no options. With 0 threads, `device` takes libtorch's

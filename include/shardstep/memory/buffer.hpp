@@ -15,7 +15,7 @@ namespace shardstep {
 /// An array on a 64-byte boundary. It is zeroed by the same threads, in the same split, as a step
 /// over it, so that on a NUMA machine each page lies beside the thread that updates it.
 template <class T>
-  requires element_type<T> || remainder_type<T> || state_storage<T>
+  requires element_type<T> || detail::remainder_type<T> || detail::state_storage<T>
 class buffer {
  public:
   buffer() = default;

@@ -59,7 +59,7 @@ inline std::pmr::memory_resource* host_memory() {
 }  // namespace detail
 
 /// Where a device's buffers come from unless the caller lends an allocator.
-template <isa_policy Isa>
+template <detail::isa_policy Isa>
 [[nodiscard]] std::pmr::memory_resource* default_memory(const cpu<Isa>& /*device*/) {
   return detail::host_memory();
 }

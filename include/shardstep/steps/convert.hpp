@@ -9,7 +9,7 @@
 namespace shardstep {
 
 /// Copies `from` to `to`, widening exactly or rounding to nearest, ties to even.
-template <compute_device Device, readable_span From, writable_span To>
+template <compute_device Device, detail::readable_span From, detail::writable_span To>
 void convert(const Device& device, From from, To to) {
   detail::check_buffers(std::array{detail::named_buffer::of("the source", from),
                                    detail::named_buffer::of("the destination", to)});

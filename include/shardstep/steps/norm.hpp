@@ -12,7 +12,7 @@ namespace shardstep {
 
 /// The sum of the squares of a gradient. Sums over pieces that were cut at multiples of
 /// `block_size` add up to exactly the sum over the whole.
-template <compute_device Device, readable_span Gradient>
+template <compute_device Device, detail::readable_span Gradient>
 [[nodiscard]] squared_norm sum_squares(const Device& device, Gradient gradient) {
   return detail::backend<Device>::sum_squares(
       device, detail::as_stored(std::span<const typename Gradient::value_type>{gradient}));
@@ -39,7 +39,7 @@ template <compute_device Device, class Gradients>
   if constexpr (requires { sum_squares(device, gradients); }) {
     return sum_squares(device, gradients).norm();
   } else {
-    static_assert(readable_span<Gradients>,
+    static_assert(detail::readable_span<Gradients>,
                   "shardstep: pass a std::span of float, bf16 or fp16, or a tensor_list");
     return 0.0;
   }

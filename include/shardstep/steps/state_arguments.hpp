@@ -49,10 +49,11 @@ void check_moment_blocks([[maybe_unused]] const Rule& rule,
                          [[maybe_unused]] std::uint64_t first_index = 0) {
   if constexpr (std::same_as<storage_for_states<typename Precision::state, Rule::state_count>,
                              moment_block>) {
-    if constexpr (requires { rule.beta1 * rule.beta2; }) {
+    if constexpr (requires { rule.beta1* rule.beta2; }) {
       if (rule.beta1 * rule.beta1 > rule.beta2) {
         fail(Rule::name, " has beta1 = ", rule.beta1, " and beta2 = ", rule.beta2,
-             ", but 8-bit moments need beta2 to be at least beta1 squared; use bf16 or float states");
+             ", but 8-bit moments need beta2 to be at least beta1 squared; use bf16 or float "
+             "states");
       }
     }
     if (first_index % moment_block::size != 0) {

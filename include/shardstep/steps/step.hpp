@@ -85,12 +85,12 @@ void step(const Device& /*device*/, const Rule& /*rule*/, const step_context& /*
     static_assert(compute_device<Device>, "shardstep: pass a device first, such as cpu<>{}");
   } else if constexpr (!update_rule<Rule>) {
     static_assert(update_rule<Rule>, "shardstep: pass a rule second, such as adamw{}");
-  } else if constexpr (!weights_argument<Weights>) {
-    static_assert(weights_argument<Weights>,
+  } else if constexpr (!detail::weights_argument<Weights>) {
+    static_assert(detail::weights_argument<Weights>,
                   "shardstep: pass weights as a writable std::span of float, bf16 or fp16, or as "
                   "master_weights or split_weights");
-  } else if constexpr (!readable_span<Gradient>) {
-    static_assert(readable_span<Gradient>,
+  } else if constexpr (!detail::readable_span<Gradient>) {
+    static_assert(detail::readable_span<Gradient>,
                   "shardstep: pass the gradient as a std::span of float, bf16 or fp16");
   } else {
     detail::explain_states<Rule, typename detail::state_storage_of<States...>::type, States...>();

@@ -49,19 +49,26 @@ struct tensor_view {
   template <class Lane, std::size_t Most, class Step>
   SHARDSTEP_INLINE void apply_to_blocks(const Step& step, std::size_t first,
                                         std::size_t size) const {
-    // Short loops, because the chain from a load to its store is too long for a CPU to overlap.
     const std::size_t count = size / Lane::width;
-    Lane w[Most / Lane::width];
+    const auto index = [first](std::size_t n) { return first + n * Lane::width; };
     Lane m[Most / Lane::width];
     Lane v[Most / Lane::width];
-    for (std::size_t n = 0; n < count; ++n) {
-      states.load(first + n * Lane::width, m[n], v[n]);
-    }
-    for (std::size_t n = 0; n < count; ++n) {
-      w[n] = updated<Lane>(step, first + n * Lane::width, m[n], v[n]);
-    }
-    for (std::size_t n = 0; n < count; ++n) {
-      weights.store(first + n * Lane::width, w[n], step.key, false);
+    if constexpr (Most == moment_block::size) {  // A GPU thread has no registers to spare.
+      for (std::size_t n = 0; n < count; ++n) {
+        states.load(index(n), m[n], v[n]);
+        weights.store(index(n), updated<Lane>(step, index(n), m[n], v[n]), step.key, false);
+      }
+    } else {  // Short loops: the chain from a load to its store is too long for a CPU to overlap.
+      Lane w[Most / Lane::width];
+      for (std::size_t n = 0; n < count; ++n) {
+        states.load(index(n), m[n], v[n]);
+      }
+      for (std::size_t n = 0; n < count; ++n) {
+        w[n] = updated<Lane>(step, index(n), m[n], v[n]);
+      }
+      for (std::size_t n = 0; n < count; ++n) {
+        weights.store(index(n), w[n], step.key, false);
+      }
     }
     states.store(first, size, m, v, step.key);
   }

@@ -14,7 +14,8 @@ namespace shardstep {
 namespace precision {
 
 /// Names a storage for each of weights, gradients and states. Any three go together.
-template <weight_storage Weights, element_type Gradient, state_storage State = float>
+template <detail::weight_storage Weights, element_type Gradient,
+          detail::state_storage State = float>
 struct policy {
   using weights = Weights;
   using gradient = Gradient;

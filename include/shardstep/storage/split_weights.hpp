@@ -14,20 +14,23 @@
 #include <shardstep/storage/weights.hpp>
 
 namespace shardstep {
+namespace detail {
 
 /// What a weight may have beside its bf16 half.
 template <class T>
 concept remainder_type = std::same_as<T, std::int16_t> || std::same_as<T, std::int8_t>;
 
+}  // namespace detail
+
 /// A full-precision weight as the nearest bf16, which the model computes with, and the signed
 /// distance of its bits from that. A 16-bit remainder makes it exactly an fp32 master. An 8-bit one
 /// leaves 24 bits, to which steps round at random. Remainders of zero mean just the bf16 weights.
-template <remainder_type Remainder>
+template <detail::remainder_type Remainder>
 struct split_weights {
   std::span<bf16> working;
   std::span<Remainder> remainder;
 
-  template <writable_span Working>
+  template <detail::writable_span Working>
     requires std::same_as<detail::stored_t<typename Working::value_type>, bf16>
   split_weights(Working halves, std::span<Remainder> remainders)
       : working(detail::as_stored(halves)), remainder(remainders) {}
@@ -107,7 +110,7 @@ auto checked_access(split_weights<Remainder> weights, std::size_t values) {
 
 }  // namespace detail
 
-template <remainder_type Remainder>
+template <detail::remainder_type Remainder>
 void split_weights<Remainder>::write(std::span<const float> values) const {
   const auto access = detail::checked_access(*this, values.size());
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -117,7 +120,7 @@ void split_weights<Remainder>::write(std::span<const float> values) const {
   }
 }
 
-template <remainder_type Remainder>
+template <detail::remainder_type Remainder>
 void split_weights<Remainder>::read(std::span<float> values) const {
   const auto access = detail::checked_access(*this, values.size());
   for (std::size_t i = 0; i < values.size(); ++i) {

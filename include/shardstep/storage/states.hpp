@@ -11,7 +11,7 @@
 #include <shardstep/storage/moment_block.hpp>
 #include <shardstep/storage/rounding.hpp>
 
-namespace shardstep {
+namespace shardstep::detail {
 
 /// A way to keep optimizer states: `float`; `bf16`, rounded at random; or `moment_block`, which
 /// means `bf16` to a rule that has not two states. fp16 lacks the range for a gradient's square.
@@ -21,11 +21,8 @@ concept state_storage = std::same_as<Storage, float> || std::same_as<Storage, bf
 
 /// One array of a step's states: a writable std::span of a `state_storage`.
 template <class Argument>
-concept state_argument =
-    detail::is_span<Argument> && !std::is_const_v<typename Argument::element_type> &&
-    state_storage<detail::stored_t<typename Argument::value_type>>;
-
-namespace detail {
+concept state_argument = is_span<Argument> && !std::is_const_v<typename Argument::element_type> &&
+                         state_storage<stored_t<typename Argument::value_type>>;
 
 /// What `Storage` comes to for a rule with `Count` states.
 template <state_storage Storage, std::size_t Count>
@@ -109,5 +106,4 @@ struct state_access<moment_block, 2> {
   }
 };
 
-}  // namespace detail
-}  // namespace shardstep
+}  // namespace shardstep::detail

@@ -14,7 +14,7 @@ namespace shardstep {
 /// 16-bit weights with an fp32 master copy. A step updates `master` and overwrites `working`, which
 /// it never reads, with the rounded result.
 template <class Half>
-  requires(half_type<detail::stored_t<Half>> && !std::is_const_v<Half>)
+  requires(detail::half_type<detail::stored_t<Half>> && !std::is_const_v<Half>)
 struct master_weights {
   std::span<Half> working;
   std::span<float> master;
@@ -151,16 +151,14 @@ concept weights_in =
     (writable_span<std::remove_cvref_t<Argument>> &&
      std::same_as<typename storage_of<std::remove_cvref_t<Argument>>::type, Storage>);
 
-}  // namespace detail
-
 /// A way to keep weights: `float`, `bf16` or `fp16` alone; `master_weights`; or `split_weights`.
 template <class Storage>
-concept weight_storage = requires { typename detail::weight_access<Storage>::argument; };
+concept weight_storage = requires { typename weight_access<Storage>::argument; };
 
 /// The weights that a step takes: a writable std::span, `master_weights` or `split_weights`.
 template <class Argument>
-concept weights_argument =
-    weight_storage<typename detail::storage_of<Argument>::type> &&
-    detail::weights_in<Argument, typename detail::storage_of<Argument>::type>;
+concept weights_argument = weight_storage<typename storage_of<Argument>::type> &&
+                           weights_in<Argument, typename storage_of<Argument>::type>;
 
+}  // namespace detail
 }  // namespace shardstep

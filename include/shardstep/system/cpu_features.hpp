@@ -68,13 +68,15 @@ struct x86_features {
 /// The inverse of `name_of`, in any letter case. Throws `usage_error` on any other name.
 [[nodiscard]] inline isa_id parse_isa(std::string_view name) { return detail::parse_isa(name, ""); }
 
+namespace detail {
+
 /// Whether this CPU and its operating system can execute `id`.
 [[nodiscard]] inline bool cpu_supports(isa_id id) {
   if (id == isa_id::automatic || id == isa_id::scalar) {
     return true;
   }
 #if defined(__x86_64__)
-  static const auto features = detail::x86_features::detect();
+  static const auto features = x86_features::detect();
   return (id == isa_id::avx2 && features.avx2) || (id == isa_id::avx512 && features.avx512);
 #elif defined(__aarch64__)
   return id == isa_id::neon;
@@ -83,4 +85,5 @@ struct x86_features {
 #endif
 }
 
+}  // namespace detail
 }  // namespace shardstep

@@ -74,7 +74,7 @@ class any_optimizer {
     std::visit(build, detail::policy_of(precision), rule);
   }
 
-  template <weight_filler Fill>
+  template <detail::weight_filler Fill>
   void initialize(Fill fill) {
     visit([&](auto& self) { self.initialize(std::move(fill)); });
   }

@@ -24,31 +24,30 @@ struct machine {
   bool folder_in_memory = false;
 };
 
+namespace detail {
+
 /// The bytes that `limit` must have for all the ranks that share it, reserves included.
 [[nodiscard]] inline std::size_t bytes_needed(const memory_limit& limit, const memory_plan& plan,
                                               const job_shape& job, const machine& where) {
   const memory_budget& budget = job.options.budget;
-  const std::size_t host =
-      detail::saturating_sum((plan.host + plan.pinned).total(), budget.host_reserve);
+  const std::size_t host = saturating_sum((plan.host + plan.pinned).total(), budget.host_reserve);
   std::size_t each = 0;
   switch (limit.kind) {
     case resource::memory:
-      each = detail::saturating_sum(host, where.folder_in_memory ? plan.disk.total() : 0);
+      each = saturating_sum(host, where.folder_in_memory ? plan.disk.total() : 0);
       break;
     case resource::address_space:
       each = host;
       break;
     case resource::gpu_memory:
-      each = job.on_gpu ? detail::saturating_sum(plan.device.total(), budget.gpu_reserve) : 0;
+      each = job.on_gpu ? saturating_sum(plan.device.total(), budget.gpu_reserve) : 0;
       break;
     case resource::disk:
       each = plan.disk.total();
       break;
   }
-  return detail::saturating_product(each, limit.ranks);
+  return saturating_product(each, limit.ranks);
 }
-
-namespace detail {
 
 /// The limit that the job exceeds by the largest factor, or null.
 inline const memory_limit* tightest_exceeded(const memory_plan& plan, const job_shape& job,

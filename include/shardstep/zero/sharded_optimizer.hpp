@@ -25,13 +25,12 @@ namespace shardstep {
 ///
 /// It borrows the communicator, and belongs to one thread at a time. Its other members are those
 /// of `detail::optimizer_core`.
-template <update_rule Rule, precision_policy Precision, stage_policy Stage,
+template <update_rule Rule, precision_policy Precision, detail::stage_policy Stage,
           compute_device Device = cpu<>>
 class sharded_optimizer final : public detail::core_for<Precision, Device> {
   using core = detail::core_for<Precision, Device>;
   using updater = detail::shard_updater<Rule, Device>;
   using stored = detail::precision_for_states<Precision, Rule::state_count>;
-  using accumulated = typename stored::template with_gradient<float>;
 
   static constexpr parameter_bytes bytes = parameter_bytes::of<Rule, Precision>();
 
@@ -78,8 +77,7 @@ class sharded_optimizer final : public detail::core_for<Precision, Device> {
       : core(members, bytes, options, device),
         rule_(rule),
         updater_(this->device(), members.ranks(), options, this->owned(options.offload),
-                 this->accumulates() ? updater::template kernels_for<accumulated>()
-                                     : updater::template kernels_for<stored>()) {
+                 kernels_for(this->accumulates())) {
     detail::require_suitable_storage<Rule, typename stored::state>();
     for (const tensor_id tensor : this->layout().tensors()) {
       const tensor_spec& spec = this->layout().tensor(tensor);
@@ -89,6 +87,13 @@ class sharded_optimizer final : public detail::core_for<Precision, Device> {
   } catch (const std::exception& failure) {
     detail::first_text(members.ranks(),
                        detail::concat(failure.what(), " (on rank ", members.ranks().rank(), ")"));
+  }
+
+  static typename updater::kernels kernels_for(bool accumulates) {
+    if (accumulates) {
+      return updater::template kernels_for<typename stored::template with_gradient<float>>();
+    }
+    return updater::template kernels_for<stored>();
   }
 
   void update(const step_context& context, std::size_t wave) override {

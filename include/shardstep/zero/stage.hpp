@@ -34,8 +34,11 @@ struct zero : zero_stage {
   constexpr zero() : zero_stage(Stage) {}
 };
 
+namespace detail {
+
 /// `zero<0>` to `zero<3>`, or `zero_stage`.
 template <class Stage>
 concept stage_policy = std::derived_from<Stage, zero_stage>;
 
+}  // namespace detail
 }  // namespace shardstep

@@ -20,13 +20,11 @@
 #include <shardstep/zero/unit_view.hpp>
 #include <shardstep/zero/weight_arrays.hpp>
 
-namespace shardstep {
+namespace shardstep::detail {
 
 /// `fill(tensor, first, values)` sets the elements of `tensor` from index `first` on.
 template <class Fill>
 concept weight_filler = std::invocable<Fill&, tensor_id, std::size_t, std::span<float>>;
-
-namespace detail {
 
 /// All of `parameter_shard` that depends only on the type of the working weights.
 template <element_type Element, compute_device Device>
@@ -274,5 +272,4 @@ class weight_store {
   bool initialized_ = false;
 };
 
-}  // namespace detail
-}  // namespace shardstep
+}  // namespace shardstep::detail

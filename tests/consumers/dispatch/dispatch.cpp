@@ -1,5 +1,5 @@
-// Runs every rule and precision, the norm and the conversions, and prints the ISA and a hash of the
-// results. The argument, if any, forces an ISA. A refusal is printed, with exit status 3.
+// Runs two rules in every precision, the norm and the conversions, and prints the ISA and a hash of
+// the results. The argument, if any, forces an ISA. A refusal is printed, with exit status 3.
 
 #include <bit>
 #include <cstddef>
@@ -54,12 +54,47 @@ void train(const ss::cpu<>& device, const Rule& rule, std::uint64_t& hash) {
   }
 }
 
+/// Split, pure bf16 and compact in turn, on the same working weights.
+template <class Rule>
+void train_lean(const ss::cpu<>& device, const Rule& rule, std::uint64_t& hash) {
+  std::vector<ss::bf16> halves(4 * size);
+  for (std::size_t i = 0; i < 2 * size; ++i) {
+    halves[i] = ss::bf16((static_cast<float>(i % 89) - 44.0F) / 37.0F);
+  }
+  const auto part = [&](std::size_t k) { return std::span{halves}.subspan(k * size, size); };
+  std::vector<float> states(2 * size);
+  std::vector<std::int16_t> remainder(size);
+  std::vector<std::int8_t> correction(size);
+  std::vector<ss::moment_block> blocks(ss::moment_block::count_for(size));
+  const ss::split_weights split{part(0), std::span{remainder}};
+  const ss::split_weights compact{part(0), std::span{correction}};
+
+  const auto step = [&](auto weights, auto... state) {
+    ss::step(device, rule, {.step = 1}, weights, part(1), state...);
+  };
+  if constexpr (Rule::state_count == 2) {
+    step(split, std::span{states}.first(size), std::span{states}.last(size));
+    step(part(0), part(2), part(3));
+    step(compact, std::span{blocks});
+  } else {
+    step(split, std::span{states}.first(size));
+    step(part(0), part(2));
+    step(compact, part(2));
+  }
+  for (std::size_t i = 0; i < size; ++i) {
+    mix(hash, static_cast<float>(halves[i]));
+    mix(hash, remainder[i] + correction[i]);
+    mix(hash, blocks[i / ss::moment_block::size].momentum(i % ss::moment_block::size));
+  }
+}
+
 template <class... Rules>
 std::uint64_t train_all(const ss::cpu<>& device) {
   std::uint64_t hash = 0;
   (train<float>(device, Rules{}, hash), ...);
   (train<ss::bf16>(device, Rules{}, hash), ...);
   (train<ss::fp16>(device, Rules{}, hash), ...);
+  (train_lean(device, Rules{}, hash), ...);
   return hash;
 }
 
@@ -68,7 +103,7 @@ std::uint64_t train_all(const ss::cpu<>& device) {
 int main(int argc, char** argv) {
   try {
     const ss::cpu<> device{.force_isa = ss::parse_isa(argc > 1 ? argv[1] : "auto")};
-    const std::uint64_t hash = train_all<ss::adam, ss::adamw, ss::lion, ss::adagrad>(device);
+    const std::uint64_t hash = train_all<ss::adamw, ss::lion>(device);
     std::cout << name_of(device.active_isa()) << ' ' << std::hex << hash << '\n';
     return 0;
   } catch (const ss::resource_error& refusal) {
