@@ -9,9 +9,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SNIPPET = re.compile(r"(?:<!-- from (\S+) -->\n)?```(?:cpp|c)\n(.*?)```", re.DOTALL)
 FENCED = re.compile(r"```.*?```", re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
-TYPE = re.compile(
-    r"(?:struct|class|enum class|concept|using) (?:\[\[\w+\]\] |alignas\(\d+\) )?(\w+)"
-)
+ATTRIBUTE = re.compile(r"(?:\[\[\w+\]\]|alignas\(\d+\)|__attribute__\(\(\w+\)\)) ")
+TYPE = re.compile(r"(?:struct|class|enum class|concept|using) (\w+)")
 FUNCTION_OR_CONSTANT = re.compile(r"[\s&*]([\w:]+)(?:\(| =|\{)")
 
 
@@ -52,7 +51,7 @@ def public_names(header: Path) -> Iterator[str]:
         elif line.startswith("}  // namespace"):
             spaces.pop()
         elif spaces and "detail" not in "".join(spaces) and re.match(r"[a-zA-Z\[]", line):
-            found = TYPE.match(line) or FUNCTION_OR_CONSTANT.search(line)
+            found = TYPE.match(ATTRIBUTE.sub("", line)) or FUNCTION_OR_CONSTANT.search(line)
             if (
                 found
                 and "::" not in found[1]

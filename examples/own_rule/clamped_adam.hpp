@@ -7,7 +7,7 @@ struct clamped_adam {
   double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, limit = 1.0;
   static constexpr std::string_view name = "clamped_adam";
   static constexpr std::size_t state_count = 2;
-
+  static constexpr bool keeps_moments = true;  // As Adam's, so `compact` can store them.
   struct update {
     shardstep::adam::update adam;
     float limit;

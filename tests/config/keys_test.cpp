@@ -27,9 +27,9 @@ constexpr ss::adam trainers_rule{
 }  // namespace
 
 TEST_CASE("an empty config has DeepSpeed's defaults, not the trainer's") {
-  const ds::config config = test::read("{}", {.precision = ss::precision_id::mixed_bf16,
-                                              .stage = ss::zero<3>{},
-                                              .options = {.max_grad_norm = 5}});
+  const ds::config config = test::read(
+      "{}",
+      {.precision = ss::precision_id::mixed_bf16, .stage = ss::zero<3>{}, .max_grad_norm = 5});
   CHECK(test::text_of(config.rule) ==
         "adamw lr=0.001 beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=0");
   CHECK(config.precision == ss::precision_id::fp32);
@@ -69,10 +69,14 @@ TEST_CASE("auto takes the trainer's hyperparameter, or else the default") {
         "lion lr=0.001 beta1=0.1 beta2=0.75 weight_decay=0");
   CHECK(rule_in("", {.rule = trainers_rule}) == test::text_of(trainers_rule));
 
-  const ds::trainer_values clipping{.options = {.max_grad_norm = 5}};
+  const ds::trainer_values clipping{.max_grad_norm = 5};
   CHECK(test::read("gradient_clipping: auto", clipping).options.max_grad_norm == 5);
   CHECK(test::read("gradient_clipping: 0", clipping).options.max_grad_norm == 0);
   CHECK(test::read("gradient_clipping: auto").options.max_grad_norm == 1);
+  CHECK(test::read("gradient_clipping: auto", {.options = {.overlap = false}})
+            .options.max_grad_norm == 1);
+  CHECK(test::read("gradient_clipping: -1").options.max_grad_norm == 0);
+  CHECK(test::read("gradient_clipping: false").options.max_grad_norm == 0);
 }
 
 TEST_CASE("the trainer can override the rule or its rate") {

@@ -44,18 +44,26 @@ inline std::string either_of(std::span<const std::string_view> names) {
   return text;
 }
 
+inline std::string lower_case(std::string_view text) {
+  std::string lower{text};
+  for (char& letter : lower) {
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  }
+  return lower;
+}
+
+/// Without blanks and line ends around it.
+inline std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\n")));
+  return text.substr(0, text.find_last_not_of(" \t\n") + 1);
+}
+
 /// Where `typed` is among `names`, which are in lower case.
 inline std::optional<std::size_t> position_in_any_case(std::span<const std::string_view> names,
                                                        std::string_view typed) {
-  const auto same_letter = [](char any, char lower) {
-    return (any >= 'A' && any <= 'Z' ? any - 'A' + 'a' : any) == lower;
-  };
-  for (std::size_t i = 0; i < names.size(); ++i) {
-    if (std::equal(typed.begin(), typed.end(), names[i].begin(), names[i].end(), same_letter)) {
-      return i;
-    }
-  }
-  return std::nullopt;
+  const auto found = std::find(names.begin(), names.end(), lower_case(typed));
+  return found == names.end() ? std::nullopt
+                              : std::optional{static_cast<std::size_t>(found - names.begin())};
 }
 
 /// The non-empty fields of `text`.

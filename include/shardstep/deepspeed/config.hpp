@@ -29,8 +29,10 @@ struct trainer_values {
   std::int64_t warmup_steps = 1000;
   /// It has no default: a schedule that leaves its end to "auto" is refused without it.
   std::optional<std::int64_t> total_steps{};
-  /// Also every option that the config has no key for, such as the budget.
-  zero_options options{.max_grad_norm = 1.0};
+  double max_grad_norm = 1.0;
+  /// Also every option that the config has no key for, such as the budget. Its own `max_grad_norm`
+  /// plays no part, so that setting another option cannot turn clipping off.
+  zero_options options{};
 
   /// Which of the above win over the file, as flags on a command line should.
   struct {

@@ -86,6 +86,9 @@ class entry {
   }
   [[nodiscard]] bool is_auto() const { return is("auto"); }
   [[nodiscard]] bool is_set() const { return is_present() && !is_auto(); }
+  [[nodiscard]] bool is_negative() const {
+    return is_present() && number_in(node_->text).value_or(0.0) < 0.0;
+  }
   [[nodiscard]] bool is_object() const { return is_present() && node_->kind == node::form::object; }
   [[nodiscard]] bool is_list() const { return is_present() && node_->kind == node::form::list; }
 

@@ -151,7 +151,7 @@ class hjson_parser {
     } else if (rest_.starts_with('"') || rest_.starts_with('\'')) {
       value.kind = node::form::quoted;
       // No key takes several lines, so their indentation may stay.
-      value.text = accept("'''") ? trimmed(take_until("'''")) : read_quoted();
+      value.text = accept("'''") ? std::string{trimmed(take_until("'''"))} : read_quoted();
     } else {
       value.text = trimmed(take(bare_length(in_list)));
       if (value.text.empty()) {
@@ -160,11 +160,6 @@ class hjson_parser {
     }
     skip_blanks();
     accept(",");
-  }
-
-  static std::string trimmed(std::string_view text) {
-    text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\n")));
-    return std::string{text.substr(0, text.find_last_not_of(" \t\n") + 1)};
   }
 
   /// Whether `text`, which follows a comma, is something other than more of a sentence.

@@ -32,6 +32,9 @@ inline bool is_turned_on(const entry& feature) {
   if (const entry enabled = feature["enabled"]; enabled.is_present()) {
     return enabled.flag(false);
   }
+  if (feature.path() == "torch_autocast" || feature.path() == "zero_optimization.zenflow") {
+    return feature.path() != "torch_autocast";  // One needs its switch, and the other has none.
+  }
   if (feature.path() == "tensor_parallel") {
     return is_turned_on(feature["autotp_size"]) || is_turned_on(feature["tp_size"]) ||
            is_turned_on(feature["tp"]["tp_size"]);

@@ -31,14 +31,6 @@ struct node {
   [[nodiscard]] bool is_scalar() const { return kind == form::bare || kind == form::quoted; }
 };
 
-inline std::string lower_case(std::string_view text) {
-  std::string lower{text};
-  for (char& letter : lower) {
-    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  }
-  return lower;
-}
-
 /// In any letter case; `word` is in lower case.
 inline bool is_word(std::string_view text, std::string_view word) {
   return text.size() == word.size() && lower_case(text) == word;

@@ -107,6 +107,12 @@ void read_hyperparameters(Rule& rule, const entry& params, const any_rule& autom
   }
 }
 
+/// Rules of one family take about the same rate.
+inline std::string_view family_of(const any_rule& rule) {
+  const std::string_view name = std::visit([](const auto& chosen) { return chosen.name; }, rule);
+  return name == adamw::name ? adam::name : name;
+}
+
 inline any_rule read_rule(const entry& section, const deepspeed::trainer_values& trainer) {
   if (trainer.overrides.rule) {
     section.no_effect(overridden);
@@ -119,6 +125,12 @@ inline any_rule read_rule(const entry& section, const deepspeed::trainer_values&
     rule = adam_of(type, params);
   }
   refuse_variants(params);
+  if (params["lr"].is_auto() && !trainer.overrides.lr &&
+      family_of(rule) != family_of(trainer.rule)) {
+    params["lr"].note(concat("it is ", hyperparameter_of(trainer.rule, "lr", 0.0),
+                             ", which the trainer gave for ", family_of(trainer.rule),
+                             ", not for this optimizer"));
+  }
   std::visit(
       [&](auto& chosen) {
         read_hyperparameters(chosen, params, trainer.rule);

@@ -2,9 +2,13 @@
 
 // Reads a ds_config.json. This header builds no optimizer, so it needs no kernels.
 
+#include <algorithm>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
 
 #include <shardstep/deepspeed/batch_keys.hpp>
 #include <shardstep/deepspeed/config.hpp>
@@ -14,17 +18,45 @@
 #include <shardstep/deepspeed/precision_keys.hpp>
 #include <shardstep/deepspeed/scheduler_keys.hpp>
 #include <shardstep/deepspeed/zero_keys.hpp>
+#include <shardstep/steps/state_arguments.hpp>
 
 namespace shardstep {
 namespace detail::configs {
+
+/// DeepSpeed clips only if the value is above 0.
+inline double read_clipping(const entry& given, double automatic) {
+  return given.is("false") || given.is_negative() ? 0.0 : given.number(1.0, automatic);
+}
+
+/// Refuses now, and at its key, what a step would refuse: perhaps only hours into a cycle.
+inline void check_betas(const entry& top, const deepspeed::config& out,
+                        std::optional<std::int64_t> total_steps) {
+  const auto check = [&](const auto& rule) {
+    check_rule(rule);
+    if (out.precision == precision_id::compact) {
+      check_moment_blocks<precision::compact>(rule);
+    }
+  };
+  const auto* cycle = out.schedule ? std::get_if<deepspeed::one_cycle>(&*out.schedule) : nullptr;
+  if (cycle == nullptr || !cycle->cycle_momentum) {
+    top["optimizer"].vouch_for([&] { std::visit(check, out.rule); });
+    return;
+  }
+  // Momentum is at one of its ends at the first two updates, and decay raises it until the last.
+  for (const std::int64_t step : {std::int64_t{1}, std::int64_t{2}, total_steps.value_or(1)}) {
+    top["scheduler"].vouch_for(
+        [&] { std::visit(check, out.rule_at(std::max<std::int64_t>(step, 1))); });
+  }
+}
 
 inline void read_training_keys(const entry& top, const deepspeed::trainer_values& trainer,
                                deepspeed::config& out) {
   out.rule = read_rule(top["optimizer"], trainer);
   out.schedule = read_schedule(top["scheduler"], out.rule, trainer);
+  check_betas(top, out, trainer.total_steps);
 
   zero_options& options = out.options;
-  options.max_grad_norm = top["gradient_clipping"].number(1.0, options.max_grad_norm);
+  options.max_grad_norm = read_clipping(top["gradient_clipping"], trainer.max_grad_norm);
   if (const entry half = top["fp16"].members(); out.precision == precision_id::mixed_fp16) {
     options.loss_scale = read_loss_scaling(half, options.loss_scale.value_or(loss_scaling{}));
   } else {

@@ -26,14 +26,14 @@ class schedule_reader {
 
   void operator()(deepspeed::warmup_lr& schedule) const {
     read_warmup(schedule);
-    read_number(schedule.warmup_min_lr, "warmup_min_lr");
+    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
     schedule.warmup_max_lr = peak(params_["warmup_max_lr"], lr_);
   }
 
   void operator()(deepspeed::warmup_decay_lr& schedule) const {
     read_warmup(schedule);
     schedule.total_num_steps = total_steps(schedule.warmup_num_steps);
-    read_number(schedule.warmup_min_lr, "warmup_min_lr");
+    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
     const entry given = params_["warmup_max_lr"];
     schedule.warmup_max_lr = peak(given, schedule.warmup_max_lr);
     if (!given.is_present() && schedule.warmup_max_lr != lr_) {
@@ -50,7 +50,7 @@ class schedule_reader {
   }
 
   void operator()(deepspeed::one_cycle& schedule) const {
-    schedule.cycle_min_lr = required("cycle_min_lr").number(0.0);
+    schedule.cycle_min_lr = lowest(required("cycle_min_lr"));
     schedule.cycle_max_lr = peak(required("cycle_max_lr"), lr_);
     read_number(schedule.decay_lr_rate, "decay_lr_rate");
     const std::int64_t first = steps("cycle_first_step_size", schedule.cycle_first_step_size, 1);
@@ -112,6 +112,15 @@ class schedule_reader {
     }
     given.no_effect(overridden);
     return lr_;
+  }
+
+  /// The rate at the other end from the `peak`. An override must not turn the schedule over.
+  [[nodiscard]] double lowest(const entry& given) const {
+    const double rate = given.number(0.0);
+    if (trainer_->overrides.lr && rate > lr_) {
+      given.refuse(concat("it is above the trainer's peak rate of ", lr_, "; lower it too"));
+    }
+    return rate;
   }
 
   template <class Schedule>

@@ -11,6 +11,7 @@
 #include <shardstep/deepspeed/config.hpp>
 #include <shardstep/deepspeed/entry.hpp>
 #include <shardstep/deepspeed/optimizer_keys.hpp>
+#include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
 
 namespace shardstep::detail::configs {
@@ -43,9 +44,9 @@ inline offload_request read_request(const entry& section, tier automatic,
   constexpr std::array<std::string_view, 3> devices{"none", "cpu", "nvme"};  // as in `tier`
   const entry device = section.is_object() ? section["device"] : section;
   offload_request request{section, device.is_auto() ? automatic : tier::device, usual_folder};
-  if (device.is("true")) {
+  if (device.is("true") || device.is("1")) {
     request.where = tier::host;
-  } else if (device.is_set() && !device.is("false")) {
+  } else if (device.is_set() && !device.is("false") && !device.is("0")) {
     request.where = static_cast<tier>(device.choice(devices));
   }
   if (const entry path = section.members()["nvme_path"]; request.where == tier::disk) {
@@ -119,7 +120,7 @@ inline std::size_t elements_in(const entry& given) {
 /// What is missing or "auto" stays the trainer's: DeepSpeed's sizes suit tensors, and ours units.
 inline void read_buffers(const entry& zero, deepspeed::config& out) {
   zero_options& options = out.options;
-  const std::size_t element_bytes = out.precision == precision_id::fp32 ? 4 : 2;
+  const std::size_t element_bytes = parameter_bytes::of(out.precision, 0).weight;
   options.overlap = zero["overlap_comm"].flag(options.overlap);
   if (const entry size = zero["reduce_bucket_size"]; size.is_set()) {
     options.reduce_buffer_bytes = elements_in(size) * element_bytes;

@@ -31,18 +31,11 @@ constexpr std::size_t saturating_product(std::size_t a, std::size_t b) {
 template <class FactorOf>
 double parse_quantity(std::string_view text, std::string_view kind, std::string_view examples,
                       FactorOf factor_of) {
-  const auto trimmed = [](std::string_view part) {
-    part.remove_prefix(std::min(part.find_first_not_of(" \t"), part.size()));
-    return part.substr(0, part.find_last_not_of(" \t") + 1);
-  };
   const std::string_view typed = trimmed(text);
   const char* const last = typed.data() + typed.size();
   double number = 0;
   const auto [end, status] = std::from_chars(last - typed.size(), last, number);
-  std::string unit(trimmed({end, static_cast<std::size_t>(last - end)}));
-  for (char& letter : unit) {
-    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  }
+  const std::string unit = lower_case(trimmed({end, static_cast<std::size_t>(last - end)}));
   const std::optional<double> factor = factor_of(unit);
   if (status == std::errc::invalid_argument || !factor || !std::isfinite(number) ||
       typed.starts_with('-')) {
