@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <shardstep/rules/any_rule.hpp>
-#include <shardstep/storage/precision.hpp>
+#include <shardstep/storage/precision_id.hpp>
 #include <shardstep/system/cpu_features.hpp>
 
 namespace bench {

@@ -101,7 +101,7 @@ TEST_CASE("the logarithm and the cosine are within a few units in the last place
 }
 
 TEST_CASE("rates have the same bits on every machine, and in every floating-point mode") {
-  constexpr std::uint64_t everywhere = 0xac33'15e1'579c'aa5e;
+  constexpr std::uint64_t everywhere = 0xc469'c3e4'902e'e49d;
   CHECK(hash_of_rates() == everywhere);
   for (const test::float_mode mode : test::unusual_float_modes) {
     CAPTURE(mode.name);

@@ -49,7 +49,7 @@ endforeach()
 add_source(isa_sources isa/all ${headers})
 add_library(isa_headers SHARED ${isa_sources})
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  target_compile_options(isa_headers PRIVATE -mavx512f)
+  target_compile_options(isa_headers PRIVATE -mavx512f -mfma)  # Eigen insists on the second.
 endif()
 
 list(FILTER headers EXCLUDE REGEX "/cpu/xsimd_ops\\.hpp$")
