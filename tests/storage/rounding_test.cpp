@@ -78,7 +78,7 @@ TEST_CASE("random rounding is unbiased, over elements and over steps") {
         grid{storages::fp16_alone, 0x1p-20F, 0x1p-24}, grid{storages::fp16_alone, 0, 0x1p-24}}) {
     for (const double fraction : {0x1p-8, 0.25, 0.5, 0.9375}) {
       CAPTURE(name_of(kind), start, fraction);
-      const auto is_unbiased = [&, gap = gap, start = start](const floats& rounded) {
+      const auto is_unbiased = [&](const floats& rounded) {
         const double error =
             std::sqrt(fraction * (1 - fraction) / static_cast<double>(rounded.size()));
         return std::fabs((start - mean_of(rounded)) / gap - fraction) < 4 * error;

@@ -220,13 +220,13 @@ TEST_CASE("lean checkpoints load into fp32 exactly, and fp32 into them with a wa
        {ss::precision_id::pure_bf16, ss::precision_id::compact}) {
     const job lean = lean_job(precision, 3, 2);
     CAPTURE(name_of(lean));
-    alone widening(lean_job(ss::precision_id::fp32, 1, 1));
+    const alone widening(lean_job(ss::precision_id::fp32, 1, 1));
     CHECK(load(*widening, saved_after(3, lean, widening.folder)).warnings.empty());
     outcome expected = train(lean);
     expected.working = expected.weights;
     CHECK(state_difference(widening.self.snapshot(), expected) == none);
 
-    alone narrowing(lean_job(precision, 1, 1));
+    const alone narrowing(lean_job(precision, 1, 1));
     const loaded report = load(*narrowing, saved_after(3, wide, narrowing.folder));
     REQUIRE(report.warnings.size() == 2);
     CHECK_THAT(report.warnings[0], contains("has its weights in fp32; rounding them to"));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -73,16 +72,20 @@ class checked_buffers {
 
   template <class Span>
   void add(std::string_view name, Span span) {
-    named_buffer& buffer = buffers_[count_++] = named_buffer::of(name, span);
-    if constexpr (std::same_as<typename Span::value_type, moment_block>) {
-      buffer.name = "the moment blocks";
-      buffer.size = buffers_[0].size;
-      if (span.size() != moment_block::count_for(buffer.size)) {
-        fail("lengths differ: ", buffer.size, " elements in ", buffers_[0].name, " need ",
-             moment_block::count_for(buffer.size), " moment blocks, not ", span.size(),
-             "; use moment_block::count_for");
-      }
+    buffers_[count_++] = named_buffer::of(name, span);
+  }
+
+  /// It counts as having the weights' length, if it has the blocks for that.
+  template <std::size_t Extent>
+  void add(std::string_view /*name*/, std::span<moment_block, Extent> blocks) {
+    const named_buffer& weights = buffers_[0];
+    if (blocks.size() != moment_block::count_for(weights.size)) {
+      fail("lengths differ: ", weights.size, " elements in ", weights.name, " need ",
+           moment_block::count_for(weights.size), " moment blocks, not ", blocks.size(),
+           "; use moment_block::count_for");
     }
+    buffers_[count_] = named_buffer::of("the moment blocks", blocks);
+    buffers_[count_++].size = weights.size;
   }
 
   std::array<named_buffer, StateCount + 3> buffers_;

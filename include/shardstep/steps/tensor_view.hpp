@@ -85,7 +85,8 @@ struct tensor_view {
   }
 
   template <class Lane, class Step, class... States>
-  SHARDSTEP_INLINE Lane updated(const Step& step, std::size_t i, States&... state) const {
+  [[nodiscard]] SHARDSTEP_INLINE Lane updated(const Step& step, std::size_t i,
+                                              States&... state) const {
     Lane weight = weights.template load<Lane>(i);
     step.update(weight, Lane::load(gradient + i) * step.grad_scale, state...);
     return weight;

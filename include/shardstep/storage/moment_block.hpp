@@ -96,7 +96,7 @@ class moment_codec {
     block.variance_scale = scale;
     for (std::size_t n = 0; n < count; ++n) {
       const std::size_t k = n * Lane::width;
-      const bits_type noise =
+      const auto noise =
           key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(first + k);
       const bits_type step = ((v[n] * inverse).bits() + noise) >> ratio_shift;
       const bits_type above_zero = min(max(step, code_base + 1), code_base + 255) - code_base;
@@ -123,7 +123,7 @@ class moment_codec {
     block.momentum_scale = vanished ? 0.0F : unfused_product(largest, 1.0F / most);
     for (std::size_t n = 0; n < count; ++n) {
       const std::size_t k = n * Lane::width;
-      const bits_type noise = key.template draw<bits_type, 15, first_state_buffer>(first + k);
+      const auto noise = key.template draw<bits_type, 15, first_state_buffer>(first + k);
       const bits_type code = ((m[n] * inverse + middle).bits() - bits_of(middle) + noise) >> 15U;
       (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
     }

@@ -110,7 +110,7 @@ class state_store {
         blocks[b].assign(std::span{both[0]}.subspan(b * moment_block::size, moment_block::size),
                          std::span{both[1]}.subspan(b * moment_block::size, moment_block::size));
       }
-      write_blocks(from_start_of_block(target), blocks);
+      arrays_[0].put(queue_, from_start_of_block(target), as_bytes(std::span{blocks}));
     } else if (bytes_.state == sizeof(bf16)) {
       array_of(state).template write_as<bf16>(queue_, target, values);
     } else {
