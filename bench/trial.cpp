@@ -7,6 +7,7 @@
 #include <memory_resource>
 #include <random>
 #include <span>
+#include <stdexcept>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -123,6 +124,8 @@ trial::trial(const scenario& what) {
         return contenders<Rule, ss::precision::mixed_bf16>(what).fill(*this);
       case ss::precision_id::mixed_fp16:
         return contenders<Rule, ss::precision::mixed_fp16>(what).fill(*this);
+      default:
+        throw std::invalid_argument("the floor has loops for the 16-byte precisions only");
     }
   };
   std::visit(fill, what.rule);

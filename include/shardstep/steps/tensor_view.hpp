@@ -58,19 +58,23 @@ struct tensor_view {
         states.load(index(n), m[n], v[n]);
         weights.store(index(n), updated<Lane>(step, index(n), m[n], v[n]), step.key, false);
       }
+      states.template store<Most>(first, size, m, v, step.key);
     } else {  // Short loops: the chain from a load to its store is too long for a CPU to overlap.
       Lane w[Most / Lane::width];
+      saved_hashes<Lane, Most> key;
+      key.first = first;
       for (std::size_t n = 0; n < count; ++n) {
         states.load(index(n), m[n], v[n]);
+        key.hashes[n] = step.key.template hash<typename Lane::bits_type>(index(n));
       }
       for (std::size_t n = 0; n < count; ++n) {
         w[n] = updated<Lane>(step, index(n), m[n], v[n]);
       }
       for (std::size_t n = 0; n < count; ++n) {
-        weights.store(index(n), w[n], step.key, false);
+        weights.store(index(n), w[n], key, false);
       }
+      states.template store<Most>(first, size, m, v, key);
     }
-    states.store(first, size, m, v, step.key);
   }
 
  private:

@@ -58,8 +58,8 @@ SHARDSTEP_INLINE Lane flushed(Lane state) {
       if_below(bits & float_magnitude_mask, bits_of(smallest_normal_float), 0U, bits));
 }
 
-/// Turns lanes into a block's codes and back. Element `k` of the block is element `first + k` of
-/// the buffers, and the arrays have `count` lanes: a whole block, unless they are single elements.
+/// Turns lanes into a block's codes and back. `k` counts in the block, and `i` in the buffers.
+/// Arrays have `count` lanes: a whole block, unless they are single elements.
 template <class Lane>
 class moment_codec {
   using bits_type = typename Lane::bits_type;
@@ -77,12 +77,12 @@ class moment_codec {
                    root(variance));
   }
 
-  /// Stores `v`, and divides `m` by the root of what was stored. A variance above zero never gets
-  /// code 0: its momentum would be divided by eps alone. An element whose variance is not finite
-  /// starts again from zero, since as the block's scale it would take all others with it.
-  template <class Key>
-  SHARDSTEP_INLINE static void store_variance(moment_block& block, Lane* m, Lane* v,
-                                              std::size_t count, Key key, std::size_t first) {
+  // Storing takes these four, in order. Each `scale` returns what the next multiplies by.
+
+  /// An element whose variance is not finite starts again from zero, since as the block's scale it
+  /// would take all others with it.
+  SHARDSTEP_INLINE static float scale_variance(moment_block& block, Lane* m, Lane* v,
+                                               std::size_t count) {
     bits_type top = 0U;
     for (std::size_t n = 0; n < count; ++n) {
       const bits_type size = v[n].bits() & float_magnitude_mask;
@@ -91,42 +91,45 @@ class moment_codec {
       top = max(top, v[n].bits());
     }
     const float largest = float_from(top.largest());
-    const float scale = largest < smallest_normal_float ? 0.0F : largest;
-    const float inverse = scale > 0.0F ? exact_quotient(1.0F, scale) : 0.0F;
-    block.variance_scale = scale;
-    for (std::size_t n = 0; n < count; ++n) {
-      const std::size_t k = n * Lane::width;
-      const auto noise =
-          key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(first + k);
-      const bits_type step = ((v[n] * inverse).bits() + noise) >> ratio_shift;
-      const bits_type above_zero = min(max(step, code_base + 1), code_base + 255) - code_base;
-      const bits_type code = if_below(0U, v[n].bits(), above_zero, 0U);
-      code.template store<std::uint8_t>(block.variance_codes + k);
-      const Lane divided = m[n] / root(decoded(code, scale));
-      m[n] = select(abs(divided) < largest_float, divided, Lane(0.0F));
-    }
+    const bool vanished = largest < smallest_normal_float;
+    block.variance_scale = vanished ? 0.0F : largest;
+    return vanished ? 0.0F : exact_quotient(1.0F, largest);
   }
 
-  /// Stores what `store_variance` left of `m`.
+  /// Returns `m` over the root of what was stored. A variance above zero never gets code 0: its
+  /// momentum would be divided by eps alone.
   template <class Key>
-  SHARDSTEP_INLINE static void store_momentum(moment_block& block, const Lane* m, std::size_t count,
-                                              Key key, std::size_t first) {
+  SHARDSTEP_INLINE static Lane store_variance(moment_block& block, std::size_t k, Lane m, Lane v,
+                                              float inverse, const Key& key, std::size_t i) {
+    const auto noise = key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(i);
+    const bits_type step = ((v * inverse).bits() + noise) >> ratio_shift;
+    const bits_type above_zero = min(max(step, code_base + 1), code_base + 255) - code_base;
+    const bits_type code = if_below(0U, v.bits(), above_zero, 0U);
+    const Lane divided = m / root(decoded(code, block.variance_scale));
+    code.template store<std::uint8_t>(block.variance_codes + k);
+    return select(abs(divided) < largest_float, divided, Lane(0.0F));
+  }
+
+  SHARDSTEP_INLINE static float scale_momentum(moment_block& block, const Lane* divided,
+                                               std::size_t count) {
     constexpr float most = 127.0F;
-    constexpr float middle = 384.0F;  // From 256 to 512, a float has 15 bits of fraction.
     bits_type top = 0U;
     for (std::size_t n = 0; n < count; ++n) {
-      top = max(top, m[n].bits() & float_magnitude_mask);
+      top = max(top, divided[n].bits() & float_magnitude_mask);
     }
     const float largest = float_from(top.largest());
     const bool vanished = largest < 0x1p-100F;
-    const float inverse = vanished ? 0.0F : exact_quotient(most, largest);
     block.momentum_scale = vanished ? 0.0F : unfused_product(largest, 1.0F / most);
-    for (std::size_t n = 0; n < count; ++n) {
-      const std::size_t k = n * Lane::width;
-      const auto noise = key.template draw<bits_type, 15, first_state_buffer>(first + k);
-      const bits_type code = ((m[n] * inverse + middle).bits() - bits_of(middle) + noise) >> 15U;
-      (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
-    }
+    return vanished ? 0.0F : exact_quotient(most, largest);
+  }
+
+  template <class Key>
+  SHARDSTEP_INLINE static void store_momentum(moment_block& block, std::size_t k, Lane divided,
+                                              float inverse, const Key& key, std::size_t i) {
+    constexpr float middle = 384.0F;  // From 256 to 512, a float has 15 bits of fraction.
+    const auto noise = key.template draw<bits_type, 15, first_state_buffer>(i);
+    const bits_type code = ((divided * inverse + middle).bits() - bits_of(middle) + noise) >> 15U;
+    (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
   }
 
  private:
@@ -145,6 +148,37 @@ class moment_codec {
     return Lane::from_bits((variance.bits() >> 1U) + (bits_of(1.0F) >> 1U));
   }
 };
+
+/// Stores `size` elements, at most `Most`, from element `first` of the buffers, which starts
+/// `blocks`. It uses up `m` and `v`. Only single lanes may end inside a block. A scale waits for a
+/// maximum and a division, so the blocks take each stage together, and those waits overlap.
+template <std::size_t Most, class Lane, class Key>
+SHARDSTEP_INLINE void store_moments(moment_block* blocks, std::size_t first, std::size_t size,
+                                    Lane* m, Lane* v, const Key& key) {
+  using codec = moment_codec<Lane>;
+  constexpr std::size_t per_block = moment_block::size / Lane::width;
+  const std::size_t count = size / Lane::width;
+  const auto lanes_from = [count](std::size_t n) {
+    return Lane::width == 1 && count - n < per_block ? count - n : per_block;
+  };
+  float inverse[Most / moment_block::size];
+
+  for (std::size_t n = 0; n < count; n += per_block) {
+    inverse[n / per_block] =
+        codec::scale_variance(blocks[n / per_block], m + n, v + n, lanes_from(n));
+  }
+  for (std::size_t n = 0; n < count; ++n) {
+    m[n] = codec::store_variance(blocks[n / per_block], n % per_block * Lane::width, m[n], v[n],
+                                 inverse[n / per_block], key, first + n * Lane::width);
+  }
+  for (std::size_t n = 0; n < count; n += per_block) {
+    inverse[n / per_block] = codec::scale_momentum(blocks[n / per_block], m + n, lanes_from(n));
+  }
+  for (std::size_t n = 0; n < count; ++n) {
+    codec::store_momentum(blocks[n / per_block], n % per_block * Lane::width, m[n],
+                          inverse[n / per_block], key, first + n * Lane::width);
+  }
+}
 
 }  // namespace detail
 
@@ -170,8 +204,7 @@ inline void moment_block::assign(std::span<const float> momenta, std::span<const
     m[k] = k < momenta.size() ? momenta[k] : 0.0F;
     v[k] = k < momenta.size() ? variances[k] : 0.0F;
   }
-  detail::moment_codec<lane>::store_variance(*this, m, v, size, detail::to_nearest{}, 0);
-  detail::moment_codec<lane>::store_momentum(*this, m, size, detail::to_nearest{}, 0);
+  detail::store_moments<size>(this, 0, size, m, v, detail::to_nearest{});
 }
 
 }  // namespace shardstep

@@ -24,6 +24,20 @@ SHARDSTEP_INLINE constexpr std::uint64_t scrambled(std::uint64_t x) {
 inline constexpr unsigned weights_buffer = 0;
 inline constexpr unsigned first_state_buffer = 1;
 
+/// An element is hashed once, whatever the number of buffers: they take the upper bits of
+/// successive outputs of a multiplicative generator that starts there.
+template <unsigned Bits, unsigned Buffer, class Words>
+SHARDSTEP_INLINE Words draw_from(Words hash) {
+  constexpr std::uint32_t multiplier = [] {
+    std::uint32_t product = 1;
+    for (unsigned k = 0; k <= Buffer; ++k) {
+      product *= 0x93d7'65ddU;
+    }
+    return product;
+  }();
+  return (hash * multiplier) >> (32U - Bits);
+}
+
 /// A counter-based generator for one tensor in one step. A draw is a pure function of seed, step,
 /// tensor, index and buffer, so it is the same whoever computes it. It repeats every 2^32 elements.
 class rounding_key {
@@ -37,16 +51,19 @@ class rounding_key {
             scrambled(scrambled(scrambled(seed) + static_cast<std::uint64_t>(step)) + tensor),
             first_index) {}
 
-  /// `Bits` uniform bits for each of the elements from `i`. An element is hashed once, whatever
-  /// the number of buffers: they take successive outputs of a multiplicative generator from there.
-  template <class Words, unsigned Bits, unsigned Buffer>
-  [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
-    constexpr std::uint32_t multiplier = jump(Buffer + 1);
+  /// The hashes of the elements from `i`.
+  template <class Words>
+  [[nodiscard]] SHARDSTEP_INLINE Words hash(std::size_t i) const {
     Words x =
         Words::template multiples<stride>() + (start_ + static_cast<std::uint32_t>(i) * stride);
     x = (x ^ (x >> 16U)) * 0x7feb'352dU;
-    x = x ^ (x >> 15U) ^ salt_;
-    return (x * multiplier) >> (32U - Bits);
+    return x ^ (x >> 15U) ^ salt_;
+  }
+
+  /// `Bits` uniform bits for each of them.
+  template <class Words, unsigned Bits, unsigned Buffer>
+  [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
+    return draw_from<Bits, Buffer>(hash<Words>(i));
   }
 
  private:
@@ -56,16 +73,20 @@ class rounding_key {
       : start_(static_cast<std::uint32_t>(key + first_index * stride)),
         salt_(static_cast<std::uint32_t>(key >> 32U)) {}
 
-  SHARDSTEP_INLINE static constexpr std::uint32_t jump(unsigned outputs) {
-    std::uint32_t product = 1;
-    for (unsigned k = 0; k < outputs; ++k) {
-      product *= 0x93d7'65ddU;
-    }
-    return product;
-  }
-
   std::uint32_t start_;
   std::uint32_t salt_;
+};
+
+/// A `rounding_key`'s hashes of some elements, for a kernel that visits them more than once.
+template <class Lane, std::size_t Size>
+struct saved_hashes {
+  std::size_t first;
+  typename Lane::bits_type hashes[Size / Lane::width];
+
+  template <class Words, unsigned Bits, unsigned Buffer>
+  [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
+    return draw_from<Bits, Buffer>(hashes[(i - first) / Lane::width]);
+  }
 };
 
 /// Stands in for a `rounding_key` outside steps: it rounds to nearest, ties away from zero.
@@ -80,7 +101,7 @@ struct to_nearest {
 /// which takes in infinity and NaN, nothing is added: a carry would overflow, or reach the sign.
 /// A NaN stays one, because arithmetic sets its highest bit of fraction.
 template <unsigned Dropped, unsigned Buffer, class Lane, class Key>
-SHARDSTEP_INLINE auto dithered_bits(Lane value, Key key, std::size_t i,
+SHARDSTEP_INLINE auto dithered_bits(Lane value, const Key& key, std::size_t i,
                                     float largest = largest_float) {
   using bits_type = typename Lane::bits_type;
   const bits_type bits = value.bits();
@@ -89,20 +110,20 @@ SHARDSTEP_INLINE auto dithered_bits(Lane value, Key key, std::size_t i,
 }
 
 /// Stores the elements from `i` of an array, at random if they must be rounded.
-template <unsigned Buffer, class Lane>
-SHARDSTEP_INLINE void store_rounded(float* array, std::size_t i, Lane value, rounding_key /*key*/) {
+template <unsigned Buffer, class Lane, class Key>
+SHARDSTEP_INLINE void store_rounded(float* array, std::size_t i, Lane value, const Key& /*key*/) {
   value.store(array + i);
 }
 
-template <unsigned Buffer, class Lane>
-SHARDSTEP_INLINE void store_rounded(bf16* array, std::size_t i, Lane value, rounding_key key) {
+template <unsigned Buffer, class Lane, class Key>
+SHARDSTEP_INLINE void store_rounded(bf16* array, std::size_t i, Lane value, const Key& key) {
   (dithered_bits<16, Buffer>(value, key, i) >> 16U).template store<std::uint16_t>(array + i);
 }
 
 /// Below 2^-14, fp16's values are as far apart as just above it. So those are lifted by 2^-14,
 /// rounded there, and let down again. Beyond fp16's range the result is infinite, as in `fp16`.
-template <unsigned Buffer, class Lane>
-SHARDSTEP_INLINE void store_rounded(fp16* array, std::size_t i, Lane value, rounding_key key) {
+template <unsigned Buffer, class Lane, class Key>
+SHARDSTEP_INLINE void store_rounded(fp16* array, std::size_t i, Lane value, const Key& key) {
   constexpr float smallest_normal = 0x1p-14F;
   constexpr float largest = 65504.0F;
   const Lane size = abs(value);

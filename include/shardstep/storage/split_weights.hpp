@@ -80,14 +80,16 @@ struct weight_access<split_weights<Remainder>> {
   /// Past the largest bf16 the working half is infinite, as `bf16` has it, and still nothing is
   /// lost.
   template <class Lane, class Key>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, Key key, bool /*deferring*/) const {
+  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, const Key& key,
+                              bool /*deferring*/) const {
     using low_type = std::make_unsigned_t<Remainder>;
     auto bits = weight.bits();
     if constexpr (dropped > 0) {
       bits = dithered_bits<dropped, weights_buffer>(weight, key, i);
     }
     // A NaN loses its lower half, which could carry it into the sign and leave a zero.
-    bits = if_below(bits & float_magnitude_mask, float_infinity_bits, bits, bits & 0xffff'0000U);
+    bits = if_below(weight.bits() & float_magnitude_mask, float_infinity_bits, bits,
+                    bits & 0xffff'0000U);
     ((bits + 0x8000U) >> 16U).template store<std::uint16_t>(working + i);
     ((bits & 0xffffU) >> dropped).template store<low_type>(remainder + i);
   }

@@ -65,44 +65,22 @@ struct state_access<moment_block, 2> {
 
   template <class Lane>
   SHARDSTEP_INLINE void load(std::size_t i, Lane& m, Lane& v) const {
-    const moment_block& block = block_of(i);
+    const moment_block& block = arrays[0][i / moment_block::size];
     v = moment_codec<Lane>::variance(block, i % moment_block::size);
     m = moment_codec<Lane>::momentum(block, i % moment_block::size, v);
   }
 
-  /// Stores `size` elements from `first`, which starts a block, and uses up `m` and `v`. Only
-  /// single lanes may end inside a block. Each half waits for a maximum and a division, so the
-  /// blocks go through one half together, and those waits overlap.
-  template <class Lane, class Key>
+  /// See `store_moments`.
+  template <std::size_t Most, class Lane, class Key>
   SHARDSTEP_INLINE void store(std::size_t first, std::size_t size, Lane* m, Lane* v,
-                              Key key) const {
-    for (std::size_t k = 0; k < size; k += moment_block::size) {
-      moment_codec<Lane>::store_variance(block_of(first + k), m + k / Lane::width,
-                                         v + k / Lane::width, lanes_in_block<Lane>(size - k), key,
-                                         first + k);
-    }
-    for (std::size_t k = 0; k < size; k += moment_block::size) {
-      moment_codec<Lane>::store_momentum(block_of(first + k), m + k / Lane::width,
-                                         lanes_in_block<Lane>(size - k), key, first + k);
-    }
+                              const Key& key) const {
+    store_moments<Most>(arrays[0] + first / moment_block::size, first, size, m, v, key);
   }
 
   template <class Visit>
   SHARDSTEP_INLINE void for_each_array(std::size_t i, Visit visit) const {
     visit(reinterpret_cast<const std::byte*>(arrays[0]) +
           i * sizeof(moment_block) / moment_block::size);
-  }
-
- private:
-  [[nodiscard]] SHARDSTEP_INLINE moment_block& block_of(std::size_t i) const {
-    return arrays[0][i / moment_block::size];
-  }
-
-  template <class Lane>
-  SHARDSTEP_INLINE static std::size_t lanes_in_block(std::size_t elements_left) {
-    return Lane::width == 1 && elements_left < moment_block::size
-               ? elements_left
-               : moment_block::size / Lane::width;
   }
 };
 

@@ -58,8 +58,8 @@ struct weight_access<T> {
   [[nodiscard]] SHARDSTEP_INLINE Lane load(std::size_t i) const {
     return Lane::load(values + i);
   }
-  template <class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, rounding_key key,
+  template <class Lane, class Key>
+  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, const Key& key,
                               bool /*deferring*/) const {
     store_rounded<weights_buffer>(values, i, weight, key);
   }
@@ -94,8 +94,8 @@ struct weight_access<master_weights<Half>> {
   [[nodiscard]] SHARDSTEP_INLINE Lane load(std::size_t i) const {
     return Lane::load(master + i);
   }
-  template <class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, rounding_key /*key*/,
+  template <class Lane, class Key>
+  SHARDSTEP_INLINE void store(std::size_t i, Lane weight, const Key& /*key*/,
                               bool deferring) const {
     weight.store(master + i);
     if (!deferring) {
