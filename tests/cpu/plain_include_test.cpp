@@ -155,3 +155,26 @@ TEST_CASE("each ISA computes on vectors of its own width") {
   CHECK(built_isas().size() == 2);
 #endif
 }
+
+namespace {
+
+/// Another library's 16-bit type, over the same memory as ours.
+struct foreign_half {
+  std::uint16_t bits;
+};
+
+template <class Half>
+[[gnu::noinline]] std::uint16_t after_foreign_write(Half* ours, foreign_half* theirs) {
+  *ours = Half::from_bits(1);
+  theirs->bits = 2;
+  return ours->bits();
+}
+
+}  // namespace
+
+TEST_CASE("an optimised build sees a write to a 16-bit value through another library's type") {
+  foreign_half value{};
+  foreign_half* volatile theirs = &value;
+  CHECK(after_foreign_write(reinterpret_cast<ss::bf16*>(&value), theirs) == 2);
+  CHECK(after_foreign_write(reinterpret_cast<ss::fp16*>(&value), theirs) == 2);
+}
