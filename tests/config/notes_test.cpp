@@ -36,22 +36,34 @@ TEST_CASE("a misspelt or misplaced key gets a suggestion") {
   suggests("optimizer: {type: Adam, lr: 1}", "optimizer.params.lr");
   suggests("scheduler: {type: WarmupLR, params: {warmup_steps: 1}}", "warmup_num_steps");
   suggests("zero_optimization: {stage: 1, offload_optimizer: {devise: cpu}}", "device");
+  suggests("optimizer: {type: Adam, params: {learning_rate: 1}}", "lr");
+  suggests("optimizer: {type: Adam, params: {Epsilon: 1}}", "eps");
+  suggests("learning_rate: 1", "optimizer.params.lr");
+  suggests("stage: 2", "zero_optimization.stage");
   suggests("offload_optimizer: {}", "zero_optimization.offload_optimizer");
   suggests("zero_optimization: {gradient_clipping: 1}", "gradient_clipping, at the top level");
   test::check_noted("optimizer: {type: Adam, params: {xy: 1}}", "xy: no effect: unknown key\n");
 }
 
+TEST_CASE("a key of another optimizer or schedule is not called unknown") {
+  test::check_noted("optimizer: {type: Lion, params: {adam_w_mode: true}}",
+                    R"(adam_w_mode: no effect: it goes with "type": "Adam")");
+  test::check_noted("scheduler: {type: WarmupLR, params: {total_num_steps: 9}}",
+                    "total_num_steps: no effect: it belongs to another type of schedule");
+}
+
 TEST_CASE("a feature that would change the training is refused, unless it is off") {
   for (const std::string on :
-       {"amp: {enabled: true}", "sparse_attention: {mode: fixed}", "sequence_parallel_size: 2",
-        "tensor_parallel: {autotp_size: 4}", "tensor_parallel: {tp: {tp_size: 2}}",
+       {"amp: {enabled: true}", "amp: 1", "sparse_attention: {mode: fixed}",
+        "sequence_parallel_size: 2", "tensor_parallel: {autotp_size: 4}",
+        "tensor_parallel: {tp: {tp_size: 2}}",
         "compression_training: {a: {enabled: false}, b: {c: {enabled: true}}}"}) {
     test::check_refused(on, "ds.json:1: " + on.substr(0, on.find(':')) + ": this is not supported");
     CHECK_THAT(test::notes_of(ss::detail::configs::parse_for_memory(on, "f", {})),
                test::contains("(planning without it)"));
   }
   for (const std::string_view off :
-       {"amp: {enabled: false, opt_level: O1}", "amp: {enabled: auto}", "amp: false",
+       {"amp: {enabled: false, opt_level: O1}", "amp: {enabled: auto}", "amp: false", "amp: 0",
         "sparse_attention: {}", "sequence_parallel_size: 1", "tensor_parallel: {autotp_size: 1}",
         "compression_training: {a: {b: {enabled: false}}}"}) {
     test::check_noted(off, "no effect: it is turned off");

@@ -75,6 +75,25 @@ TEST_CASE("an overridden rate is the schedule's peak") {
   CHECK(rate_at(test::read("{}", trainer), 5) == 8);
 }
 
+TEST_CASE("an optimizer's rate that its schedule replaces is reported") {
+  const std::string optimizer = "optimizer: {type: Adam, params: {lr: 8}}, ";
+  const auto replaced_by = [&](const std::string& type, const std::string& key,
+                               const std::string& others) {
+    test::check_noted(optimizer + scheduler(type, key + ": 2" + others),
+                      "ds.json:1: optimizer.params.lr: no effect: the schedule goes by "
+                      "scheduler.params." +
+                          key + ", which is 2\n");
+    CHECK(test::read(optimizer + scheduler(type, key + ": 8" + others)).notes.empty());
+  };
+  replaced_by("WarmupLR", "warmup_max_lr", "");
+  replaced_by("WarmupDecayLR", "warmup_max_lr", ", total_num_steps: 5000");
+  replaced_by("OneCycle", "cycle_max_lr", ", cycle_min_lr: 0, cycle_momentum: false");
+  replaced_by("LRRangeTest", "lr_range_test_min_lr", "");
+  CHECK(test::notes_of(test::read(optimizer + scheduler("WarmupLR", "warmup_max_lr: 2"),
+                                  {.overrides = {.rule = true}})) ==
+        "ds.json:1: optimizer: no effect: the trainer overrides it\n");
+}
+
 TEST_CASE("a schedule's surprises are reported") {
   test::check_noted(scheduler("WarmupDecayLR", "total_num_steps: 5000"),
                     "warmup_max_lr: left out, it is 0.001 as in DeepSpeed, not the optimizer's 8",

@@ -74,6 +74,12 @@ TEST_CASE("the trainer's offload stands in for auto, or overrides the file") {
   trainer.options.offload = ss::offload_options::to(ss::tier::disk, ss::zero<3>{}, "/t");
   CHECK(offload_in("stage: 3", trainer) == "- - - /t");
   CHECK(offload_in("stage: 3, offload_optimizer: {device: auto}", trainer) == "disk - - /t");
+  for (const std::string key : {"offload_optimizer", "offload_param"}) {
+    test::check_noted(zero_section("stage: 3"), key + ": left out, so the trainer's offload is not",
+                      trainer);
+  }
+  CHECK(test::read(zero_section("stage: 3, offload_optimizer: auto, offload_param: none"), trainer)
+            .notes.empty());
   trainer.overrides.offload = true;
   CHECK(offload_in("stage: 3, cpu_offload: true", trainer) == "disk disk disk /t");
   CHECK(offload_in("stage: 2", trainer) == "disk - - /t");

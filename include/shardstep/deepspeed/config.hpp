@@ -48,7 +48,9 @@ struct trainer_values {
   } overrides{};
 };
 
-/// A DeepSpeed config in this library's terms. Any field may be changed before it is used.
+/// A DeepSpeed config in this library's terms. `options` and `schedule` are worked out from the
+/// precision, stage, batch and rate as the file is read, so change those through
+/// `trainer_values::overrides`, not here.
 struct config {
   any_rule rule{};
   precision_id precision = precision_id::fp32;

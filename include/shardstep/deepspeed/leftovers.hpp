@@ -24,10 +24,12 @@ inline bool has_switch(const entry& feature, bool on) {
   });
 }
 
-/// Features are turned on in three ways: by a size above 1, by "enabled", or by being there.
+/// Features are turned on by a flag, by a degree of parallelism above 1, by "enabled", or by being
+/// there.
 inline bool is_turned_on(const entry& feature) {
   if (!feature.is_object()) {
-    return feature.is("true") || (!feature.is("false") && feature.number(0.0) > 1.0);
+    const double off = feature.path().find("parallel") == std::string::npos ? 0.0 : 1.0;
+    return feature.is("true") || (!feature.is("false") && feature.number(0.0) > off);
   }
   if (const entry enabled = feature["enabled"]; enabled.is_present()) {
     return enabled.flag(false);
@@ -113,8 +115,16 @@ class leftovers {
     return std::min(edits < typed.size() ? edits : npos, is_shortened ? words_left_out : npos);
   }
 
+  /// Other trainers' names, which are too far from DeepSpeed's to pass for misspellings.
+  static std::string in_deepspeeds_words(const std::string& name) {
+    if (name == "learning_rate") {
+      return "lr";
+    }
+    return name == "epsilon" || name == "adam_epsilon" ? "eps" : name;
+  }
+
   [[nodiscard]] std::string hint(const std::string& section, std::string_view key) const {
-    const std::string typed = lower_case(excerpt(key));
+    const std::string typed = in_deepspeeds_words(lower_case(excerpt(key)));
     std::string_view best;
     std::size_t least = npos;
     for (const std::string_view path : whole_->known) {

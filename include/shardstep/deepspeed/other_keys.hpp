@@ -61,6 +61,14 @@ inline constexpr auto other_keys = std::to_array<key_group>({
      "every rule has one fused kernel"},
     {"optimizer.params", "fp32_optimizer_states",
      "the precision alone decides how states are kept"},
+    {"optimizer.params", "adam_w_mode", R"(it goes with "type": "Adam")"},
+    {"scheduler.params",
+     "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps warmup_min_ratio "
+     "cos_min_ratio cycle_min_lr cycle_max_lr decay_lr_rate cycle_first_step_size "
+     "cycle_second_step_size cycle_first_stair_count cycle_second_stair_count decay_step_size "
+     "cycle_momentum cycle_min_mom cycle_max_mom decay_mom_rate lr_range_test_min_lr "
+     "lr_range_test_step_size lr_range_test_step_rate lr_range_test_staircase",
+     "it belongs to another type of schedule"},
     {"fp16 bf16 bfloat16", "auto_cast immediate_grad_update",
      "casts and gradients are the trainer's"},
     {"fp16 bf16 bfloat16", "check_overflow check_grad_overflow", "overflow is always checked for"},

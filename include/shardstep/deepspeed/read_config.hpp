@@ -52,7 +52,7 @@ inline void check_betas(const entry& top, const deepspeed::config& out,
 inline void read_training_keys(const entry& top, const deepspeed::trainer_values& trainer,
                                deepspeed::config& out) {
   out.rule = read_rule(top["optimizer"], trainer);
-  out.schedule = read_schedule(top["scheduler"], out.rule, trainer);
+  out.schedule = read_schedule(top, out.rule, trainer);
   check_betas(top, out, trainer.total_steps);
 
   zero_options& options = out.options;

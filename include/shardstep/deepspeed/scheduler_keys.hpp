@@ -18,8 +18,11 @@ namespace shardstep::detail::configs {
 /// Fills each kind of schedule from its "params". What a schedule holds at first is its default.
 class schedule_reader {
  public:
-  schedule_reader(entry params, const any_rule& rule, const deepspeed::trainer_values& trainer)
+  /// `rate_key` is where the file gives the `rule`'s rate.
+  schedule_reader(entry params, entry rate_key, const any_rule& rule,
+                  const deepspeed::trainer_values& trainer)
       : params_(std::move(params)),
+        rate_key_(std::move(rate_key)),
         lr_(hyperparameter_of(rule, "lr", 0.0)),
         has_momentum_(!std::holds_alternative<adagrad>(rule)),
         trainer_(&trainer) {}
@@ -107,11 +110,15 @@ class schedule_reader {
 
   /// The rate that the trainer's stands in for.
   [[nodiscard]] double peak(const entry& given, double if_missing) const {
-    if (!trainer_->overrides.lr) {
-      return given.number(if_missing, lr_);
+    if (trainer_->overrides.lr) {
+      given.no_effect(overridden);
+      return lr_;
     }
-    given.no_effect(overridden);
-    return lr_;
+    const double rate = given.number(if_missing, lr_);
+    if (rate != lr_) {
+      rate_key_.no_effect(concat("the schedule goes by ", given.path(), ", which is ", rate));
+    }
+    return rate;
   }
 
   /// The rate at the other end from the `peak`. An override must not turn the schedule over.
@@ -147,14 +154,16 @@ class schedule_reader {
   }
 
   entry params_;
+  entry rate_key_;
   double lr_;
   bool has_momentum_;
   const deepspeed::trainer_values* trainer_;
 };
 
 inline std::optional<deepspeed::any_schedule> read_schedule(
-    const entry& section, const any_rule& rule, const deepspeed::trainer_values& trainer) {
+    const entry& top, const any_rule& rule, const deepspeed::trainer_values& trainer) {
   namespace ds = deepspeed;
+  const entry section = top["scheduler"];
   const entry type = type_in(section);
   const entry params = section["params"];
   if (!type.is_present()) {
@@ -166,7 +175,10 @@ inline std::optional<deepspeed::any_schedule> read_schedule(
                                               ds::warmup_cosine_lr{}, ds::one_cycle{},
                                               ds::lr_range_test{}};
   ds::any_schedule schedule = kinds[type.choice(names)];
-  std::visit(schedule_reader{params, rule, trainer}, schedule);
+  // An optimizer that the trainer overrides has had its one note, and is not looked into.
+  const entry optimizer = top["optimizer"];
+  const entry rate_key = trainer.overrides.rule ? optimizer : optimizer["params"]["lr"];
+  std::visit(schedule_reader{params, rate_key, rule, trainer}, schedule);
   params.vouch_for([&] { std::visit([](const auto& chosen) { chosen.validate(); }, schedule); });
   if (const entry start = params["last_batch_iteration"]; start.is_set() && !start.is("-1")) {
     start.refuse("a schedule goes by the optimizer's step count; remove this key");

@@ -18,7 +18,8 @@ namespace shardstep::detail::configs {
 
 /// The oldest spelling is `"zero_optimization": true`, for stage 1.
 inline zero_stage read_stage(const entry& section, const deepspeed::trainer_values& trainer) {
-  const entry stage = section.is_object() ? section["stage"] : section;
+  const entry member = section.members()["stage"];  // Asked for in any case, to be suggested.
+  const entry stage = section.is_object() ? member : section;
   if (trainer.overrides.stage) {
     stage.no_effect(overridden);
   }
@@ -91,6 +92,13 @@ inline void read_offload(const entry& zero, const deepspeed::trainer_values& tra
     for_weights.no_effect("it acts at stage 3 only");
   }
 
+  const auto report_dropped = [](const entry& key, tier trainers, tier chosen) {
+    if (!key.is_present() && trainers > chosen) {
+      key.note(R"(left out, so the trainer's offload is not used; write "auto" to use it)");
+    }
+  };
+  report_dropped(for_states, offload.states, std::max(states.where, weights.where));
+  report_dropped(for_weights, offload.weights, weights.where);
   offload.states = std::max(states.where, weights.where);
   offload.weights = weights.where;
   offload.gradients = weights.where == tier::disk ? tier::disk : tier::device;
