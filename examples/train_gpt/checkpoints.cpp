@@ -23,13 +23,18 @@ namespace ss = shardstep;
 
 constexpr const char* done_key = "steps done";
 
+std::string text_of(double rate) {
+  std::ostringstream text;
+  text << rate;
+  return text.str();
+}
+
 /// What shapes a run without being part of the optimizer.
-ss::checkpoint_metadata circumstances_of(const settings& run, const corpus& data) {
-  std::ostringstream rate;
-  rate << run.lr.value_or(0);
+ss::checkpoint_metadata circumstances_of(const settings& run, const corpus& data, double rate) {
   ss::checkpoint_metadata facts{
       {"--heads", std::to_string(run.model.heads)},
-      {"--lr", rate.str()},
+      {"--lr", text_of(run.lr.value_or(0))},
+      {"the next step's rate", text_of(rate)},
       {"--seed", std::to_string(run.seed)},
       {"sequences per step", std::to_string(run.sequences_per_step())},
       {data.tokens().unit() + " of training text", std::to_string(data.training_size())}};
@@ -103,15 +108,16 @@ void load_model(ss::any_optimizer<>& optimizer, const settings& run) {
   }
 }
 
-void save(ss::any_optimizer<>& optimizer, const settings& run, const corpus& data,
-          std::uint64_t done) {
-  ss::save_options options{.keep = run.keep, .metadata = circumstances_of(run, data)};
+void save(ss::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
+          const corpus& data, std::uint64_t done) {
+  const double rate = next_rate(run, chosen, done, optimizer.step_count());
+  ss::save_options options{.keep = run.keep, .metadata = circumstances_of(run, data, rate)};
   options.metadata[done_key] = std::to_string(done);
   ss::save_checkpoint(optimizer, run.save, options);
 }
 
-std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const corpus& data,
-                     std::ostream& out) {
+std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
+                     const corpus& data, std::ostream& out) {
   std::optional<ss::loaded_checkpoint> loaded = ss::load_latest_checkpoint(optimizer, run.resume);
   if (!loaded) {
     out << "resume     no checkpoint in " << run.resume << " yet, so starting at step 1\n";
@@ -129,8 +135,9 @@ std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const 
     throw std::runtime_error("'" + path + "' is of another model; use --heads " + saved["--heads"]);
   }
   out << "resume     after step " << done << ", from " << path << '\n';
-  for (const auto& [what, now] : circumstances_of(run, data)) {
-    if (saved[what] != now) {
+  const double rate = next_rate(run, chosen, done, optimizer.step_count());
+  for (const auto& [what, now] : circumstances_of(run, data, rate)) {
+    if (saved.contains(what) && saved[what] != now) {
       out << "           " << what << " was " << saved[what] << ", and is now " << now << '\n';
     }
   }

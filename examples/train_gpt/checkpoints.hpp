@@ -7,6 +7,7 @@
 #include <shardstep/shardstep.hpp>
 
 #include "corpus.hpp"
+#include "recipe.hpp"
 #include "settings.hpp"
 
 namespace train_gpt {
@@ -18,12 +19,12 @@ settings prepare_outputs(settings run);
 void load_model(shardstep::any_optimizer<>& optimizer, const settings& run);
 
 /// `done` counts the steps that overflowed too, as the batches and the schedule do.
-void save(shardstep::any_optimizer<>& optimizer, const settings& run, const corpus& data,
-          std::uint64_t done);
+void save(shardstep::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
+          const corpus& data, std::uint64_t done);
 
 /// Returns the `done` of the latest good checkpoint, or 0 if there is no checkpoint yet.
-std::uint64_t resume(shardstep::any_optimizer<>& optimizer, const settings& run, const corpus& data,
-                     std::ostream& out);
+std::uint64_t resume(shardstep::any_optimizer<>& optimizer, const settings& run,
+                     const recipe& chosen, const corpus& data, std::ostream& out);
 
 void export_model(shardstep::any_optimizer<>& optimizer, const settings& run,
                   shardstep::communicator_ref ranks);

@@ -78,8 +78,13 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
                     .accumulation_steps = given("--accumulate"),
                     .offload = given("--offload")}};
   recipe chosen = ss::deepspeed::read_config(run.config, trainer);
-  if (given("--offload-dir")) {
-    chosen.options.offload.folder = run.offload_dir;
+  ss::offload_options& offload = chosen.options.offload;
+  if (given("--offload-dir") && offload.folder != run.offload_dir) {
+    chosen.notes.push_back(run.config + ": nvme_path: no effect: --offload-dir overrides it");
+    offload.folder = run.offload_dir;
+  }
+  if (offload.states == ss::tier::host || offload.weights == ss::tier::host) {
+    chosen.notes.push_back(run.config + ": offload to cpu: no effect: the model is there already");
   }
   if (chosen.micro_batch_size > largest_batch || chosen.accumulation_steps > largest_batch) {
     throw std::runtime_error("'" + run.config + "' asks for " +
@@ -126,6 +131,14 @@ settings with_recipe(settings run, const recipe& chosen) {
   run.batch = static_cast<std::size_t>(chosen.micro_batch_size);
   run.accumulate = static_cast<std::size_t>(chosen.accumulation_steps);
   return run;
+}
+
+double next_rate(const settings& run, const recipe& chosen, std::uint64_t done,
+                 std::int64_t updates) {
+  if (run.config.empty()) {
+    return run.lr.value_or(0) * rate_factor(static_cast<std::int64_t>(done) + 1);
+  }
+  return std::visit([](const auto& rule) { return rule.lr; }, chosen.rule_at(updates + 1));
 }
 
 }  // namespace train_gpt

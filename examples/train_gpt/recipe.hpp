@@ -2,6 +2,8 @@
 // --config. The library's description of a DeepSpeed config has room for all of it.
 #pragma once
 
+#include <cstdint>
+
 #include <shardstep/deepspeed/config.hpp>
 
 #include "settings.hpp"
@@ -15,5 +17,10 @@ recipe choose_recipe(const settings& run);
 
 /// `run` with what was chosen in place of its flags' values, for the loop and for reports.
 settings with_recipe(settings run, const recipe& chosen);
+
+/// The rate that follows `done` steps, of which `updates` were not skipped. A config's schedule is
+/// DeepSpeed's, which counts only those.
+double next_rate(const settings& run, const recipe& chosen, std::uint64_t done,
+                 std::int64_t updates);
 
 }  // namespace train_gpt

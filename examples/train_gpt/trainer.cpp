@@ -26,7 +26,6 @@
 #include "recipe.hpp"
 #include "run_log.hpp"
 #include "sampling.hpp"
-#include "schedule.hpp"
 #include "sharded_gpt.hpp"
 #include "stop_signals.hpp"
 
@@ -115,11 +114,11 @@ void describe_traffic(std::ostream& out, const ss::traffic_counters& traffic, st
       << 1e3 * traffic.waiting.count() / static_cast<double>(steps) << " ms\n";
 }
 
-/// A config's schedule is DeepSpeed's, which skipped steps do not advance.
-void schedule_step(std::uint64_t step, const settings& run, const recipe& chosen,
-                   ss::any_optimizer<>& optimizer) {
+/// A config's schedule may set more than the rate.
+void schedule_next_step(std::uint64_t done, const settings& run, const recipe& chosen,
+                        ss::any_optimizer<>& optimizer) {
   if (run.config.empty()) {
-    optimizer.set_lr(run.lr.value_or(0) * rate_factor(static_cast<std::int64_t>(step)));
+    optimizer.set_lr(next_rate(run, chosen, done, optimizer.step_count()));
   } else {
     chosen.apply_schedule(optimizer);
   }
@@ -177,14 +176,14 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const recipe&
   progress meter(out, isatty(STDOUT_FILENO) != 0, run.steps,
                  run.sequences_per_step() * run.context);
   for (bool stopping = false; done < run.steps && !stopping;) {
-    schedule_step(++done, run, chosen, model.optimizer());
-    const step_record record = train_step(done, run, data, model, ranks);
+    schedule_next_step(done, run, chosen, model.optimizer());
+    const step_record record = train_step(++done, run, data, model, ranks);
     log.write(to_json(record));
     meter.update(record);
     if (!run.save.empty()) {
       stopping = any_rank_is_asked_to_stop(ranks);
       if (stopping || done == run.steps || (run.save_every != 0 && done % run.save_every == 0)) {
-        save(model.optimizer(), run, data, done);
+        save(model.optimizer(), run, chosen, data, done);
       }
     }
   }
@@ -224,8 +223,9 @@ void train_on_rank(const settings& run, const recipe& chosen, const corpus& data
 
   std::ostream silence(nullptr);
   std::ostream& out = ranks.rank() == 0 ? std::cout : silence;
-  const std::uint64_t resumed = run.resume.empty() ? 0 : resume(model.optimizer(), run, data, out);
-  schedule_step(resumed + 1, run, chosen, model.optimizer());  // It may refuse; the log is intact.
+  const std::uint64_t resumed =
+      run.resume.empty() ? 0 : resume(model.optimizer(), run, chosen, data, out);
+  schedule_next_step(resumed, run, chosen, model.optimizer());  // If it refuses, the log is intact.
   run_log log(ranks.rank() == 0 ? run.log : "", resumed);
   describe_run(out, run, data, model, device);
 

@@ -104,6 +104,12 @@ TEST_CASE("a config's schedule takes its auto values from the flags, and resumes
   CHECK(contains(resumed.output, "after step 3"));
   check_rates(resumed, rates);
   CHECK(resumed.hash() == whole.hash());
+  CHECK_FALSE(contains(resumed.output, ", and is now "));
+
+  // A later end stretches the decay: from step 5 on, which is where a resume must say so.
+  CHECK(here.configured("--lr 0.04 --steps 4 --save short").column("lr").size() == 4);
+  CHECK(contains(here.configured("--lr 0.04 --steps 6 --resume short").output,
+                 "the next step's rate was 0.02, and is now 0.03"));
 }
 
 TEST_CASE("a config's clipping and loss scale are used", "[train_gpt]") {
@@ -130,6 +136,16 @@ TEST_CASE("keys with no effect are reported once, whatever the ranks", "[train_g
     CHECK(contains(result.errors, part));
     CHECK(result.errors.find(part) == result.errors.rfind(part));
   }
+}
+
+TEST_CASE("offload keys that this trainer leaves without effect are reported", "[train_gpt]") {
+  const config_workspace here(R"("zero_optimization": {"stage": 3, "offload_param": "cpu",
+      "offload_optimizer": {"device": "nvme", "nvme_path": "swap"}})");
+  const outcome result = here.run("--data text.txt --config ds.json --offload-dir other");
+  CAPTURE(result.errors);
+  CHECK(result.status == 0);
+  CHECK(contains(result.errors, "ds.json: offload to cpu: no effect"));
+  CHECK(contains(result.errors, "ds.json: nvme_path: no effect: --offload-dir overrides it"));
 }
 
 TEST_CASE("a config that cannot be honoured is refused", "[train_gpt]") {
