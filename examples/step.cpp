@@ -1,5 +1,6 @@
 // Fits bf16 weights to a target with AdamW, an fp32 master copy and gradient clipping.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <iostream>
@@ -22,12 +23,16 @@ int main() {
   const ss::cpu<> device;  // the best ISA, and this process's share of the cores
   const ss::adamw rule{.lr = 1e-2, .weight_decay = 0.0};
 
-  for (std::int64_t t = 1; t <= 300; ++t) {
+  std::int64_t t = 0;
+  for (int batch = 0; batch < 300; ++batch) {
     for (std::size_t i = 0; i < n; ++i) {  // your backward pass
       gradient[i] = ss::bf16(static_cast<float>(weights[i]) - target);
     }
     const double norm = ss::grad_norm(device, std::span{gradient});
-    ss::step(device, rule, {.step = t, .grad_scale = ss::clip_factor(norm, 1.0)},
+    if (!std::isfinite(norm)) {
+      continue;  // or the NaN would reach the weights
+    }
+    ss::step(device, rule, {.step = ++t, .grad_scale = ss::clip_factor(norm, 1.0)},
              ss::master_weights{std::span{weights}, std::span{master}}, std::span{gradient},
              std::span{m}, std::span{v});
   }

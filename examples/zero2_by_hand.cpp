@@ -57,13 +57,20 @@ std::vector<float> train_by_hand(const ss::layout& layout, ss::thread_communicat
   const auto device = ss::cpu<>{}.shared_by(ranks.size());
 
   parameters.initialize(fill);
-  for (std::int64_t t = 1; t <= steps; ++t) {
+  std::int64_t t = 0;
+  for (std::int64_t batch = 0; batch < steps; ++batch) {
     for (const ss::unit_id unit : layout.units()) {
       auto open = gradients.open(unit);
       backward(ranks.rank(), parameters.gather(unit), open);
       gradients.reduce(std::move(open));
     }
-    const double scale = ss::clip_factor(gradients.finish().norm, max_grad_norm);
+    const ss::gradient_summary summary = gradients.finish();
+    if (summary.non_finite_tensor) {  // Every rank sees it, and skips the step.
+      gradients.clear();
+      continue;
+    }
+    ++t;
+    const double scale = ss::clip_factor(summary.norm, max_grad_norm);
     for (const ss::piece& mine : split.owned_pieces()) {
       ss::step(device, rule, {.step = t, .grad_scale = scale}, parameters.owned(mine),
                gradients.owned(mine), states.owned(0, mine), states.owned(1, mine));

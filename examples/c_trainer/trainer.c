@@ -1,5 +1,6 @@
 /* A C99 trainer: fits weights to a target with AdamW and gradient clipping. */
 
+#include <math.h>
 #include <stdio.h>
 
 #include "steps.h"
@@ -9,13 +10,17 @@ static float w[size], g[size], m[size], v[size];
 
 int main(void) {
   const struct steps_adamw_rule rule = {.lr = 1e-2, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8};
-  for (int64_t t = 1; t <= 400; ++t) {
+  int64_t t = 0;
+  for (int batch = 0; batch < 400; ++batch) {
     for (size_t i = 0; i < size; ++i) { /* your backward pass */
       g[i] = w[i] - 0.5F;
     }
     double norm = 0;
-    if (steps_grad_norm(size, g, &norm) != STEPS_OK ||
-        steps_adamw(rule, t, norm > 1 ? 1 / norm : 1, size, w, g, m, v) != STEPS_OK) {
+    enum steps_status status = steps_grad_norm(size, g, &norm);
+    if (status == STEPS_OK && isfinite(norm)) { /* or the NaN would reach the weights */
+      status = steps_adamw(rule, ++t, norm > 1 ? 1 / norm : 1, size, w, g, m, v);
+    }
+    if (status != STEPS_OK) {
       fprintf(stderr, "%s\n", steps_last_error());
       return 1;
     }

@@ -1,5 +1,6 @@
 // Fits a matrix to a target three ways: in Eigen's fp32, in its bfloat16, and sharded over 2 ranks.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <iostream>
@@ -23,10 +24,12 @@ Eigen::MatrixXf fit_in_fp32(const Eigen::MatrixXf& target) {
   Eigen::MatrixXf w = Eigen::MatrixXf::Zero(target.rows(), target.cols());
   Eigen::MatrixXf m = w;
   Eigen::MatrixXf v = w;
-  for (std::int64_t t = 1; t <= steps; ++t) {
+  std::int64_t t = 0;
+  for (std::int64_t batch = 0; batch < steps; ++batch) {
     const Eigen::MatrixXf g = w - target;
-    const double scale = ss::clip_factor(ss::grad_norm(device, g), 1.0);
-    ss::step(device, rule, {.step = t, .grad_scale = scale}, w, g, m, v);
+    if (const double norm = ss::grad_norm(device, g); std::isfinite(norm)) {
+      ss::step(device, rule, {.step = ++t, .grad_scale = ss::clip_factor(norm, 1.0)}, w, g, m, v);
+    }
   }
   return w;
 }

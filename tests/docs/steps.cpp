@@ -1,5 +1,6 @@
 // The snippets of docs/steps.md and docs/precisions.md.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -39,8 +40,9 @@ void lists(const ss::cpu<>& device, const ss::adamw& rule, std::int64_t t, halve
   tensors.add(ss::master_weights{w16, w32}, g16, m, v);
   tensors.add({.lr_factor = 2, .decay_factor = 0}, ss::master_weights{b16, b32}, gb16, mb, vb);
 
-  const double scale = ss::clip_factor(ss::grad_norm(device, tensors), 1.0);
-  ss::step(device, rule, {.step = t, .grad_scale = scale}, tensors);
+  if (const double norm = ss::grad_norm(device, tensors); std::isfinite(norm)) {
+    ss::step(device, rule, {.step = t, .grad_scale = ss::clip_factor(norm, 1.0)}, tensors);
+  }
 
   const ss::part mine{.index = worker, .count = workers};
   ss::step(device, rule, {.step = t}, tensors, mine);  // on the calling thread
