@@ -29,6 +29,7 @@ target_link_libraries(train_gpt_parts PUBLIC shardstep_flags PRIVATE shardstep_w
 add_library(train_gpt_model STATIC model/gpt.cpp)
 target_compile_definitions(train_gpt_model PRIVATE EIGEN_DONT_PARALLELIZE)
 target_link_libraries(train_gpt_model PRIVATE train_gpt_parts Eigen3::Eigen shardstep_warnings)
+target_compile_options(train_gpt_model PRIVATE $<$<CONFIG:None>:-O1>)  # Eigen crawls at -O0.
 
 add_executable(train_gpt checkpoints.cpp launch.cpp main.cpp model_folder.cpp recipe.cpp
                          sharded_gpt.cpp trainer.cpp)
