@@ -10,11 +10,15 @@ if(TARGET shardstep::nccl)
   add_subdirectory(train_cuda)
 endif()
 
-foreach(example step zero2_by_hand)
-  add_executable(${example} ${example}.cpp)
-  target_link_libraries(${example} PRIVATE shardstep_kernels shardstep_warnings)
-  target_compile_options(${example} PRIVATE -O0)  # The work is in the kernels, which are at -O2.
-endforeach()
+add_executable(step step.cpp)
+target_link_libraries(step PRIVATE shardstep_kernels shardstep_warnings)
+target_compile_options(step PRIVATE -O0)  # The work is in the kernels, which are at -O2.
+
+# This one takes its kernels from a plain include. It is too small to need them optimised.
+add_executable(zero2_by_hand zero2_by_hand.cpp)
+target_link_libraries(zero2_by_hand PRIVATE shardstep::shardstep shardstep_warnings)
+target_compile_options(zero2_by_hand PRIVATE -O0)
+
 if(SHARDSTEP_BUILD_TESTS)
   add_test(NAME example_step COMMAND step)
   set_tests_properties(example_step PROPERTIES PASS_REGULAR_EXPRESSION "^reached 0\\.5 on ")

@@ -1,5 +1,4 @@
 # The manual's snippets that no example has. They are compiled, by CI's `docs` stage, and not run.
-# They take their kernels from a plain include, as no other ZeRO program here does.
 add_library(doc_snippets OBJECT EXCLUDE_FROM_ALL steps.cpp zero.cpp)
 target_link_libraries(doc_snippets PRIVATE shardstep::io shardstep_warnings)
 
