@@ -19,6 +19,9 @@ namespace {
 namespace ss = shardstep;
 
 constexpr int threads = 2;
+/// The first step allocates the states, and libtorch's next several take up to twice as long as its
+/// later ones, while its temporaries touch memory for the first time.
+constexpr int warm_up_rounds = 12;
 constexpr int rounds = 15;
 constexpr double target = 3;
 
@@ -56,8 +59,10 @@ int main() {
       {"torch::optim::AdamW", layout.parameters(), [&] { theirs.step(); }},
       {"torch_optimizer<adamw>", layout.parameters(), [&] { adamw.step(); }},
       {"torch_optimizer<lion>", layout.parameters(), [&] { lion.step(); }}};
-  for (const bench::contender& each : contenders) {
-    each.run();  // The first step allocates the states.
+  for (int round = 0; round < warm_up_rounds; ++round) {
+    for (const bench::contender& each : contenders) {
+      each.run();
+    }
   }
   for (int round = 0; round < rounds; ++round) {
     for (bench::contender& each : contenders) {
