@@ -137,8 +137,8 @@ std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const 
   out << "resume     after step " << done << ", from " << path << '\n';
   const double rate = next_rate(run, chosen, done, optimizer.step_count());
   for (const auto& [what, now] : circumstances_of(run, data, rate)) {
-    if (saved.contains(what) && saved[what] != now) {
-      out << "           " << what << " was " << saved[what] << ", and is now " << now << '\n';
+    if (const std::string before = saved.contains(what) ? saved[what] : "unknown"; before != now) {
+      out << "           " << what << " was " << before << ", and is now " << now << '\n';
     }
   }
   if (done > run.steps) {

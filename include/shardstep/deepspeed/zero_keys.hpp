@@ -97,10 +97,10 @@ inline void read_offload(const entry& zero, const deepspeed::trainer_values& tra
       key.note(R"(left out, so the trainer's offload is not used; write "auto" to use it)");
     }
   };
-  report_dropped(for_states, offload.states, std::max(states.where, weights.where));
-  report_dropped(for_weights, offload.weights, weights.where);
   offload.states = std::max(states.where, weights.where);
   offload.weights = weights.where;
+  report_dropped(for_states, trainer.options.offload.states, offload.states);
+  report_dropped(for_weights, trainer.options.offload.weights, offload.weights);
   offload.gradients = weights.where == tier::disk ? tier::disk : tier::device;
   if (weights.where > states.where) {
     for_weights.note(
