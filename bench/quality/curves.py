@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-OPTIMIZERS = {"adamw": "AdamW", "lion": "Lion", "adagrad": "Adagrad"}
+OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lion": "Lion", "adagrad": "Adagrad"}
 BASELINE = "bf16"
 COLOURS = {BASELINE: "#222222", "split": "#1f6fd0", "pure-bf16": "#e08a1e", "compact": "#2a9d5c"}
 WINDOW = 25
@@ -66,7 +66,7 @@ def curve(runs: list[Run]) -> list[float]:
 def draw_chart(results: Results, path: Path) -> None:
     matplotlib = importlib.import_module("matplotlib")
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure = importlib.import_module("matplotlib.figure").Figure((9, 5), layout="constrained")
+    figure = importlib.import_module("matplotlib.figure").Figure((10, 5), layout="constrained")
     rows = figure.subplots(2, len(OPTIMIZERS), sharex=True, sharey="row")
     for (optimizer, title), above, below in zip(OPTIMIZERS.items(), *rows, strict=True):
         baseline = curve(results[optimizer, BASELINE])
