@@ -1,0 +1,54 @@
+# Programs as users wrote them against a release, in a folder named for its commit. They are never
+# edited: if one stops building or running, the library has broken its promise.
+set(release ${CMAKE_CURRENT_SOURCE_DIR}/ab0420b)
+add_test(NAME released.unedited COMMAND sha256sum --check --quiet ${release}.sha256
+         WORKING_DIRECTORY ${release})
+
+# add_released_program(<name> <pattern that its output must match> <source>...)
+function(add_released_program name output)
+  list(TRANSFORM ARGN PREPEND ${release}/)
+  add_executable(released_${name} ${ARGN})
+  target_link_libraries(released_${name} PRIVATE shardstep_kernels shardstep_warnings)
+  add_test(NAME released.${name} COMMAND released_${name})
+  if(output)
+    set_tests_properties(released.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${output}")
+  endif()
+endfunction()
+
+add_released_program(any_rule "" any_rule.cpp)
+add_released_program(step "^reached 0\\.5 on " examples/step.cpp)
+add_released_program(zero2_by_hand "the same bits" examples/zero2_by_hand.cpp)
+add_released_program(own_rule "^reached -0\\.5, 0\\.25 and 0\\.5 on " examples/own_rule/main.cpp)
+shardstep_add_kernels(released_own_rule RULES clamped_adam PRECISIONS fp32
+  HEADERS ${release}/examples/own_rule/clamped_adam.hpp COMPILE_OPTIONS -O0)
+
+if(TARGET c_trainer)
+  enable_language(C)
+  add_released_program(c_trainer "^reached 0\\.500\n"
+    examples/c_trainer/steps.cpp examples/c_trainer/trainer.c)
+else()
+  shardstep_skip_test(released.c_trainer "it needs SHARDSTEP_BUILD_EXAMPLES and a C compiler")
+endif()
+foreach(component_and_example eigen:eigen torch:libtorch)
+  string(REPLACE ":" ";" names ${component_and_example})
+  list(POP_FRONT names component example)
+  if(TARGET shardstep::${component})
+    add_released_program(${example} "" examples/${example}/main.cpp)
+    target_link_libraries(released_${example} PRIVATE shardstep::${component})
+  else()
+    shardstep_skip_test(released.${example} "it needs shardstep::${component}")
+  endif()
+endforeach()
+
+# The snippets call functions that they only declare, so they are compiled and not linked.
+add_library(released_snippets OBJECT
+  ${release}/docs/others.cpp ${release}/docs/steps.cpp ${release}/docs/zero.cpp)
+target_link_libraries(released_snippets PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
+if(TARGET shardstep::mpi)
+  target_sources(released_snippets PRIVATE ${release}/docs/mpi.cpp)
+  target_link_libraries(released_snippets PRIVATE shardstep::mpi)
+endif()
+if(TARGET shardstep_cuda_stand_in AND SHARDSTEP_NCCL_HEADERS)
+  target_sources(released_snippets PRIVATE ${release}/docs/cuda.cpp)
+  target_link_libraries(released_snippets PRIVATE shardstep_cuda_stand_in)
+endif()
