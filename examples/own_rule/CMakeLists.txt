@@ -1,5 +1,5 @@
 add_executable(own_rule main.cpp)
-shardstep_add_kernels(own_rule RULES clamped_adam PRECISIONS fp32 HEADERS clamped_adam.hpp)
+shardstep_add_kernels(own_rule KERNELS_ONLY RULES clamped_adam PRECISIONS fp32 HEADERS clamped_adam.hpp)
 target_link_libraries(own_rule PRIVATE shardstep_warnings)
 # The kernels are optimised regardless.
 target_compile_options(own_rule PRIVATE -O0)

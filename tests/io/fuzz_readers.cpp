@@ -10,8 +10,8 @@
 #include <string>
 #include <string_view>
 
-#include <shardstep/io/manifest.hpp>
-#include <shardstep/io/safetensors.hpp>
+#include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/io/detail/safetensors.hpp>
 
 namespace {
 

@@ -19,7 +19,7 @@ add_released_program(any_rule "" any_rule.cpp)
 add_released_program(step "^reached 0\\.5 on " examples/step.cpp)
 add_released_program(zero2_by_hand "the same bits" examples/zero2_by_hand.cpp)
 add_released_program(own_rule "^reached -0\\.5, 0\\.25 and 0\\.5 on " examples/own_rule/main.cpp)
-shardstep_add_kernels(released_own_rule RULES clamped_adam PRECISIONS fp32
+shardstep_add_kernels(released_own_rule KERNELS_ONLY RULES clamped_adam PRECISIONS fp32
   HEADERS ${release}/examples/own_rule/clamped_adam.hpp COMPILE_OPTIONS -O0)
 
 if(TARGET c_trainer)

@@ -7,11 +7,11 @@
 #include <type_traits>
 #include <vector>
 
-#include <shardstep/comm/device_transport.hpp>
+#include <shardstep/comm/detail/device_transport.hpp>
 
 namespace shardstep {
 namespace detail {
-class background;
+class serial_worker;
 class rendezvous;
 }  // namespace detail
 
@@ -56,8 +56,8 @@ class communicator_ref {
     if constexpr (requires { meeting_place_of(ranks); }) {
       meeting_place_ = &meeting_place_of(ranks);
     }
-    if constexpr (requires { second_thread_of(ranks); }) {
-      second_thread_ = &second_thread_of(ranks);
+    if constexpr (requires { serial_worker_of(ranks); }) {
+      worker_ = &serial_worker_of(ranks);
     }
   }
 
@@ -76,7 +76,7 @@ class communicator_ref {
   friend detail::rendezvous* threads_of(communicator_ref ranks) { return ranks.meeting_place_; }
 
   /// What lets the communicator work while the caller computes; null if it cannot.
-  friend detail::background* background_of(communicator_ref ranks) { return ranks.second_thread_; }
+  friend detail::serial_worker* worker_of(communicator_ref ranks) { return ranks.worker_; }
   friend void abort_if_possible(communicator_ref ranks, std::string_view reason) {
     ranks.calls_->abort(ranks.target_, reason);
   }
@@ -116,7 +116,7 @@ class communicator_ref {
   int ranks_in_process_ = 1;
   detail::device_transport* transport_ = nullptr;
   detail::rendezvous* meeting_place_ = nullptr;
-  detail::background* second_thread_ = nullptr;
+  detail::serial_worker* worker_ = nullptr;
 };
 
 namespace detail {

@@ -14,12 +14,12 @@
 
 #include <mpi.h>
 
-#include <shardstep/comm/call_checks.hpp>
-#include <shardstep/comm/failures.hpp>
-#include <shardstep/comm/mpi_session.hpp>
+#include <shardstep/comm/detail/call_checks.hpp>
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/mpi_session.hpp>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/core/error.hpp>
-#include <shardstep/system/background.hpp>
+#include <shardstep/system/serial_worker.hpp>
 
 namespace shardstep {
 
@@ -92,13 +92,13 @@ class mpi_communicator {
   void abort(std::string_view reason) {
     const std::string text = detail::describe_failure(channel().rank(), reason);
     channel().interrupt(text);
-    session_->second_thread->rest();
+    session_->worker->drain();
     const std::scoped_lock lock(in_call_);
     channel().close(text);
   }
 
-  friend detail::background& second_thread_of(mpi_communicator& ranks) {
-    return *ranks.session_->second_thread;
+  friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) {
+    return *ranks.session_->worker;
   }
   friend MPI_Comm duplicate_of(const mpi_communicator& ranks) { return ranks.session_->comm; }
 
@@ -133,7 +133,7 @@ class mpi_communicator {
   template <class Transfer>
   void call(const detail::call_signature& signature, std::span<const std::byte> payload,
             Transfer transfer) {
-    session_->second_thread->wait();
+    session_->worker->wait();
     const std::scoped_lock lock(in_call_);
     try {
       channel().call(signature, payload, transfer);

@@ -9,8 +9,8 @@
 
 #include <nccl.h>
 
-#include <shardstep/comm/call_checks.hpp>
-#include <shardstep/comm/nccl_session.cuh>
+#include <shardstep/comm/detail/call_checks.hpp>
+#include <shardstep/comm/detail/nccl_session.cuh>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/cuda/memory.cuh>
 #include <shardstep/cuda/stream.cuh>

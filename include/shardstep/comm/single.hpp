@@ -4,7 +4,7 @@
 #include <cstring>
 #include <span>
 
-#include <shardstep/comm/call_checks.hpp>
+#include <shardstep/comm/detail/call_checks.hpp>
 
 namespace shardstep {
 namespace detail {

@@ -18,13 +18,13 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/comm/call_checks.hpp>
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/failures.hpp>
-#include <shardstep/comm/rendezvous.hpp>
+#include <shardstep/comm/detail/call_checks.hpp>
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/rendezvous.hpp>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/core/error.hpp>
-#include <shardstep/system/background.hpp>
+#include <shardstep/system/serial_worker.hpp>
 
 namespace shardstep {
 
@@ -64,7 +64,7 @@ class thread_communicator {
   thread_communicator& operator=(const thread_communicator&) = delete;
   ~thread_communicator() {
     if (shared_) {
-      background_->stop();
+      worker_->stop();
       shared_->close(detail::concat("rank ", rank_,
                                     " has already finished; every rank must make the same calls"));
     }
@@ -88,7 +88,7 @@ class thread_communicator {
   void broadcast(std::span<std::byte> bytes, int root) {
     detail::check_root(size(), root);
     const auto source = static_cast<std::size_t>(root);
-    background_->wait();
+    worker_->wait();
     shared_->meet(rank_, {{"broadcast", bytes.size(), source}, bytes.data()},
                   [&](offers all) { detail::copy_bytes(all[source].data, bytes); });
   }
@@ -99,8 +99,8 @@ class thread_communicator {
   }
 
   friend detail::rendezvous& meeting_place_of(thread_communicator& rank) { return *rank.shared_; }
-  friend detail::background& second_thread_of(thread_communicator& rank) {
-    return *rank.background_;
+  friend detail::serial_worker& serial_worker_of(thread_communicator& rank) {
+    return *rank.worker_;
   }
 
  private:
@@ -110,7 +110,7 @@ class thread_communicator {
   /// Fills slot r of `to` from this rank's multiple of the stride in what each other rank r offers.
   void collect(const detail::rendezvous::offer& mine, std::span<std::byte> to) {
     const std::size_t bytes = mine.call.bytes;
-    background_->wait();
+    worker_->wait();
     shared_->meet(rank_, mine, [&](offers all) {
       for (std::size_t r = 0; r < all.size() && bytes > 0; ++r) {
         if (r != rank_) {
@@ -123,7 +123,7 @@ class thread_communicator {
 
   std::shared_ptr<detail::rendezvous> shared_;
   std::size_t rank_;
-  std::shared_ptr<detail::background> background_ = std::make_shared<detail::background>();
+  std::shared_ptr<detail::serial_worker> worker_ = std::make_shared<detail::serial_worker>();
 };
 
 namespace detail {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/system/background.hpp>
+#include <shardstep/system/serial_worker.hpp>
 
 namespace shardstep {
 
@@ -20,31 +20,31 @@ class with_overlap {
   with_overlap(with_overlap&&) = delete;
   with_overlap& operator=(const with_overlap&) = delete;
   with_overlap& operator=(with_overlap&&) = delete;
-  ~with_overlap() { background_->stop(); }
+  ~with_overlap() { worker_->stop(); }
 
   [[nodiscard]] int rank() const { return inner_.rank(); }
   [[nodiscard]] int size() const { return inner_.size(); }
   [[nodiscard]] int ranks_in_process() const { return inner_.ranks_in_process(); }
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    background_->wait();
+    worker_->wait();
     inner_.all_gather(mine, all);
   }
   void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to) {
-    background_->wait();
+    worker_->wait();
     inner_.all_to_all(from, stride, to);
   }
   void broadcast(std::span<std::byte> bytes, int root) {
-    background_->wait();
+    worker_->wait();
     inner_.broadcast(bytes, root);
   }
   void abort(std::string_view reason) { abort_if_possible(inner_, reason); }
 
-  friend detail::background& second_thread_of(with_overlap& ranks) { return *ranks.background_; }
+  friend detail::serial_worker& serial_worker_of(with_overlap& ranks) { return *ranks.worker_; }
 
  private:
   communicator_ref inner_;
-  std::shared_ptr<detail::background> background_ = std::make_shared<detail::background>();
+  std::shared_ptr<detail::serial_worker> worker_ = std::make_shared<detail::serial_worker>();
 };
 
 }  // namespace shardstep

@@ -18,3 +18,12 @@
 #else
 #define SHARDSTEP_DETAIL_UNROLL _Pragma("GCC unroll 8")
 #endif
+
+/// Marks a definition in an `.ipp` file. A plain include pulls that file in, and the definition is
+/// then inline. After `shardstep_add_kernels` it is compiled once instead; it is weak there, so
+/// that a program may link several targets that each have it.
+#if defined(SHARDSTEP_DETAIL_COMPILING_BODIES)
+#define SHARDSTEP_DETAIL_BODY __attribute__((weak))
+#else
+#define SHARDSTEP_DETAIL_BODY inline
+#endif

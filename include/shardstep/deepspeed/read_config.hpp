@@ -10,14 +10,14 @@
 #include <utility>
 #include <variant>
 
-#include <shardstep/deepspeed/batch_keys.hpp>
 #include <shardstep/deepspeed/config.hpp>
-#include <shardstep/deepspeed/hjson.hpp>
-#include <shardstep/deepspeed/leftovers.hpp>
-#include <shardstep/deepspeed/optimizer_keys.hpp>
-#include <shardstep/deepspeed/precision_keys.hpp>
-#include <shardstep/deepspeed/scheduler_keys.hpp>
-#include <shardstep/deepspeed/zero_keys.hpp>
+#include <shardstep/deepspeed/detail/batch_keys.hpp>
+#include <shardstep/deepspeed/detail/hjson.hpp>
+#include <shardstep/deepspeed/detail/optimizer_keys.hpp>
+#include <shardstep/deepspeed/detail/precision_keys.hpp>
+#include <shardstep/deepspeed/detail/scheduler_keys.hpp>
+#include <shardstep/deepspeed/detail/unused_key_report.hpp>
+#include <shardstep/deepspeed/detail/zero_keys.hpp>
 #include <shardstep/steps/state_arguments.hpp>
 
 namespace shardstep {

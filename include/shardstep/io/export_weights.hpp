@@ -10,11 +10,11 @@
 
 #include <shardstep/core/element.hpp>
 #include <shardstep/core/float_math.hpp>
-#include <shardstep/io/file_writer.hpp>
-#include <shardstep/io/folders.hpp>
-#include <shardstep/io/safetensors.hpp>
-#include <shardstep/io/tensor_match.hpp>
-#include <shardstep/io/together.hpp>
+#include <shardstep/detail/file/file_writer.hpp>
+#include <shardstep/detail/file/folders.hpp>
+#include <shardstep/io/detail/safetensors.hpp>
+#include <shardstep/io/detail/tensor_match.hpp>
+#include <shardstep/io/detail/together.hpp>
 #include <shardstep/zero/optimizer_state.hpp>
 
 namespace shardstep {

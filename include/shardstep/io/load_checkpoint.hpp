@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/io/checkpoint_folder.hpp>
-#include <shardstep/io/checkpoint_reader.hpp>
+#include <shardstep/io/detail/checkpoint_folder.hpp>
+#include <shardstep/io/detail/checkpoint_reader.hpp>
 
 namespace shardstep {
 

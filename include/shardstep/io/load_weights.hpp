@@ -8,10 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/io/checkpoint_folder.hpp>
-#include <shardstep/io/checkpoint_reader.hpp>
-#include <shardstep/io/read_plan.hpp>
-#include <shardstep/io/tensor_match.hpp>
+#include <shardstep/io/detail/checkpoint_folder.hpp>
+#include <shardstep/io/detail/checkpoint_reader.hpp>
+#include <shardstep/io/detail/read_plan.hpp>
+#include <shardstep/io/detail/tensor_match.hpp>
 
 namespace shardstep {
 

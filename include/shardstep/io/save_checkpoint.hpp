@@ -11,12 +11,12 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/io/checkpoint_folder.hpp>
-#include <shardstep/io/checksums.hpp>
-#include <shardstep/io/file_writer.hpp>
-#include <shardstep/io/manifest.hpp>
-#include <shardstep/io/safetensors.hpp>
-#include <shardstep/io/together.hpp>
+#include <shardstep/detail/file/file_writer.hpp>
+#include <shardstep/io/detail/checkpoint_folder.hpp>
+#include <shardstep/io/detail/checksums.hpp>
+#include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/io/detail/safetensors.hpp>
+#include <shardstep/io/detail/together.hpp>
 #include <shardstep/zero/optimizer_state.hpp>
 
 namespace shardstep {

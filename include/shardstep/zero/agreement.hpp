@@ -14,8 +14,8 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/failures.hpp>
-#include <shardstep/comm/same_setup.hpp>
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/zero/call_log.hpp>
 #include <shardstep/zero/partition.hpp>

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include <shardstep/core/blocks.hpp>
-#include <shardstep/memory/file_ring.hpp>
+#include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/options.hpp>
 #include <shardstep/zero/partition.hpp>

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/same_setup.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/system/memory_limits.hpp>
 #include <shardstep/zero/fit.hpp>
 #include <shardstep/zero/team.hpp>

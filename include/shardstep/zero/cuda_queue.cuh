@@ -13,7 +13,7 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/thread_transport.cuh>
+#include <shardstep/comm/detail/thread_transport.cuh>
 #include <shardstep/cuda/backend.cuh>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/memory/allocation.hpp>

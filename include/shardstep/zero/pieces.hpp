@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/memory/file_ring.hpp>
+#include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/zero/shard_array.hpp>

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <shardstep/memory/file_array.hpp>
-#include <shardstep/memory/file_ring.hpp>
+#include <shardstep/detail/file/file_array.hpp>
+#include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/array_sizes.hpp>
 #include <shardstep/zero/memory_plan.hpp>

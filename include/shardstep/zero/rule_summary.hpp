@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/comm/same_setup.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/rules/rule.hpp>
 
 namespace shardstep::detail {

@@ -9,13 +9,13 @@
 #include <utility>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/same_setup.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/core/array_width.hpp>
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/core/float_environment.hpp>
+#include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/memory/allocation.hpp>
-#include <shardstep/memory/file_array.hpp>
 #include <shardstep/zero/array_sizes.hpp>
 #include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/side_queue.hpp>

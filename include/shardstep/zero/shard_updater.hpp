@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/memory/file_ring.hpp>
+#include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/memory/host_memory.hpp>
 #include <shardstep/zero/memory_plan.hpp>
 #include <shardstep/zero/options.hpp>

@@ -11,15 +11,15 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/failures.hpp>
+#include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/squared_norm.hpp>
 #include <shardstep/cpu/backend.hpp>
 #include <shardstep/memory/draining_resource.hpp>
 #include <shardstep/memory/host_memory.hpp>
 #include <shardstep/steps/convert.hpp>
-#include <shardstep/system/background.hpp>
 #include <shardstep/system/memory_limits.hpp>
+#include <shardstep/system/serial_worker.hpp>
 #include <shardstep/zero/options.hpp>
 
 namespace shardstep::detail {
@@ -37,8 +37,8 @@ class side_thread {
       : ranks_(ranks),
         overlaps_(options.overlap && (ranks.size() > 1 || options.offload.weights == tier::disk)) {
     if (ranks.size() == 1) {
-      thread_ = std::make_shared<background>();  // There are only files to wait for.
-    } else if (background* found = background_of(ranks)) {
+      thread_ = std::make_shared<serial_worker>();  // There are only files to wait for.
+    } else if (serial_worker* found = worker_of(ranks)) {
       thread_ = found->shared_from_this();
     } else if (overlaps_) {
       fail(
@@ -57,7 +57,7 @@ class side_thread {
   ~side_thread() { static_cast<void>(drain()); }
 
   /// Null if work is done at once, on the calling thread.
-  [[nodiscard]] background* get() const { return overlaps_ ? thread_.get() : nullptr; }
+  [[nodiscard]] serial_worker* get() const { return overlaps_ ? thread_.get() : nullptr; }
 
   /// Whether nothing uses the container's memory any more. An exception does not wait out the
   /// timeout for transfers that a stalled rank will never join.
@@ -66,17 +66,17 @@ class side_thread {
       return !buffers_abandoned;
     }
     if (std::uncaught_exceptions() > exceptions_at_start_ &&
-        !thread_->keeps_moving(moment_to_unwind)) {
+        !thread_->drains_within(moment_to_unwind)) {
       abort_if_possible(ranks_, "an exception destroyed its optimizer; its own error says why");
     }
-    thread_->rest();
+    thread_->drain();
     return !buffers_abandoned;
   }
 
  private:
   communicator_ref ranks_;
   bool overlaps_;
-  std::shared_ptr<background> thread_;
+  std::shared_ptr<serial_worker> thread_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
@@ -188,7 +188,7 @@ class side_queue {
     std::vector<std::uint64_t> marks;
   };
 
-  [[nodiscard]] background* thread() const { return fixed_->thread.get(); }
+  [[nodiscard]] serial_worker* thread() const { return fixed_->thread.get(); }
 
   Device main_;
   Device side_;

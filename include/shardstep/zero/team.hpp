@@ -12,9 +12,9 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/same_setup.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/core/error.hpp>
-#include <shardstep/system/background.hpp>
+#include <shardstep/system/serial_worker.hpp>
 #include <shardstep/zero/agreement.hpp>
 #include <shardstep/zero/call_log.hpp>
 #include <shardstep/zero/partition.hpp>
@@ -161,8 +161,8 @@ class team {
 
   /// Waits for the second thread. A failure there belongs to an earlier call, and already says so.
   void finish_background() const {
-    if (background* second_thread = background_of(ranks())) {
-      second_thread->wait();
+    if (serial_worker* worker = worker_of(ranks())) {
+      worker->wait();
     }
   }
 

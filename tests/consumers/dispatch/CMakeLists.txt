@@ -6,7 +6,7 @@ add_subdirectory(../../.. shardstep)
 
 add_executable(dispatch dispatch.cpp)
 target_compile_options(dispatch PRIVATE ${LEVEL})
-shardstep_add_kernels(dispatch RULES adamw lion COMPILE_OPTIONS ${LEVEL})
+shardstep_add_kernels(dispatch KERNELS_ONLY RULES adamw lion COMPILE_OPTIONS ${LEVEL})
 
 # Executes one AVX2 instruction unasked, to show that the emulator does refuse it.
 add_executable(unguarded_avx2 unguarded_avx2.cpp)

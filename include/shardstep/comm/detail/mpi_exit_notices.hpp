@@ -1,0 +1,123 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <mpi.h>
+
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/mpi_support.hpp>
+
+namespace shardstep::detail {
+
+/// Each rank's last message to every other: how many calls it completed, and why it makes no more.
+/// Sending one never waits. It fails only the calls that its sender did not complete.
+class mpi_exit_notices {
+ public:
+  explicit mpi_exit_notices(MPI_Comm own)
+      : comm_(own),
+        rank_(mpi_rank(own)),
+        heard_from_(mpi_size(own)),
+        missing_(heard_from_.size() - 1),
+        sends_(heard_from_.size(), MPI_REQUEST_NULL) {
+    heard_from_[rank_] = true;
+    listen();
+  }
+
+  // MPI holds the addresses of the messages.
+  mpi_exit_notices(const mpi_exit_notices&) = delete;
+  mpi_exit_notices(mpi_exit_notices&&) = delete;
+  mpi_exit_notices& operator=(const mpi_exit_notices&) = delete;
+  mpi_exit_notices& operator=(mpi_exit_notices&&) = delete;
+  ~mpi_exit_notices() = default;
+
+  /// Errors are ignored: a rank that this does not reach runs into its timeout.
+  void send(std::uint64_t calls_completed, bool timed_out, std::string_view reason) noexcept {
+    mine_ = {calls_completed, timed_out ? 1U : 0U, {}};
+    reason.copy(mine_.reason.data(), mine_.reason.size() - 1);
+    for (std::size_t peer = 0; peer < sends_.size(); ++peer) {
+      if (peer != rank_) {
+        MPI_Isend(&mine_, sizeof mine_, MPI_BYTE, static_cast<int>(peer), tag, comm_,
+                  &sends_[peer]);
+      }
+    }
+    static_cast<void>(all_sent());
+  }
+
+  /// Why the call with this number, from 1, cannot succeed; or null.
+  [[nodiscard]] const char* reason_to_fail(std::uint64_t call) {
+    receive();
+    return earliest_ && earliest_->calls_completed < call ? earliest_->reason.data() : nullptr;
+  }
+
+  [[nodiscard]] bool someone_timed_out() const { return someone_timed_out_; }
+
+  /// Whether every farewell has come and gone, so that MPI has nothing left of them.
+  [[nodiscard]] bool exchanged() {
+    receive();
+    return all_sent() && missing_ == 0;
+  }
+
+  [[nodiscard]] std::string silent_ranks() const {
+    return name_ranks(heard_from_.size(), [&](std::size_t peer) { return !heard_from_[peer]; });
+  }
+
+ private:
+  static constexpr int tag = 2;
+
+  struct message {
+    std::uint64_t calls_completed;
+    std::uint64_t timed_out;
+    std::array<char, 1008> reason;
+  };
+
+  void listen() {
+    if (missing_ > 0) {
+      check_mpi(
+          MPI_Irecv(&arriving_, sizeof arriving_, MPI_BYTE, MPI_ANY_SOURCE, tag, comm_, &receive_),
+          "MPI_Irecv");
+    }
+  }
+
+  void receive() {
+    while (missing_ > 0) {
+      int arrived = 0;
+      MPI_Status status;
+      check_mpi(MPI_Test(&receive_, &arrived, &status), "MPI_Test");
+      if (arrived == 0) {
+        return;
+      }
+      if (!earliest_ || arriving_.calls_completed < earliest_->calls_completed) {
+        earliest_ = arriving_;
+      }
+      someone_timed_out_ = someone_timed_out_ || arriving_.timed_out != 0;
+      heard_from_[static_cast<std::size_t>(status.MPI_SOURCE)] = true;
+      --missing_;
+      listen();
+    }
+  }
+
+  bool all_sent() noexcept {
+    int done = 0;
+    MPI_Testall(static_cast<int>(sends_.size()), sends_.data(), &done, MPI_STATUSES_IGNORE);
+    return done != 0;
+  }
+
+  MPI_Comm comm_;
+  std::size_t rank_;
+  std::vector<bool> heard_from_;
+  std::size_t missing_;
+  std::vector<MPI_Request> sends_;
+  MPI_Request receive_ = MPI_REQUEST_NULL;
+  message mine_{};
+  message arriving_{};
+  std::optional<message> earliest_;
+  bool someone_timed_out_ = false;
+};
+
+}  // namespace shardstep::detail

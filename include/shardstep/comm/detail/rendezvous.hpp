@@ -1,0 +1,140 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/comm/detail/call_checks.hpp>
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/core/error.hpp>
+
+namespace shardstep::detail {
+
+/// Where thread ranks meet to read each other's memory.
+///
+/// A meeting can fail only before it is complete, when nobody has read anything. Once it is, every
+/// rank just copies, so the wait for the last reader needs no deadline, and no rank can unwind and
+/// free a buffer that another is still reading.
+class rendezvous {
+ public:
+  /// What a rank brings.
+  struct offer {
+    call_signature call;
+    const std::byte* data = nullptr;
+
+    [[nodiscard]] const call_signature& signature() const { return call; }
+  };
+
+  rendezvous(std::size_t ranks, std::chrono::duration<double> timeout)
+      : offers_(ranks), waiting_(ranks), timeout_(timeout) {}
+
+  [[nodiscard]] std::size_t size() const { return offers_.size(); }
+
+  /// Waits for every rank's offer. Then, for each of `reads`, which must not throw: calls
+  /// `read(offers)`, and waits until every rank has.
+  template <class... Reads>
+  void meet(std::size_t rank, const offer& mine, Reads... reads) {
+    arrive(rank, mine);
+    ((reads(std::span<const offer>{offers_}), wait_for_readers()), ...);
+  }
+
+  /// Makes every meeting that is not yet complete fail. The first reason is the one reported.
+  void close(std::string reason) {
+    const std::scoped_lock lock(mutex_);
+    close_locked(std::move(reason));
+  }
+
+  /// The same, for a rank that has an error of its own to report.
+  void close_after_failure(std::string reason) {
+    const std::scoped_lock lock(mutex_);
+    a_rank_failed_ = a_rank_failed_ || closed_because_.empty();
+    close_locked(std::move(reason));
+  }
+
+  /// Why a meeting ran out the timeout; empty if none has.
+  [[nodiscard]] std::string stall() {
+    const std::scoped_lock lock(mutex_);
+    return timed_out_ ? closed_because_ : "";
+  }
+
+  [[nodiscard]] std::chrono::duration<double> time_to_leave() {
+    const std::scoped_lock lock(mutex_);
+    return detail::time_to_leave(timeout_, timed_out_);
+  }
+
+ private:
+  void arrive(std::size_t rank, const offer& mine) {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t phase = phase_;
+    if (closed_because_.empty()) {
+      offers_[rank] = mine;
+      waiting_[rank] = true;
+      if (++count_ == size()) {
+        complete_meeting();
+      } else if (!changed_.wait_for(lock, timeout_,
+                                    [&] { return phase_ != phase || !closed_because_.empty(); })) {
+        timed_out_ = true;
+        close_locked(concat(name_ranks(size(), [&](std::size_t r) { return !waiting_[r]; }),
+                            " did not join ", mine.call.name, " within ", timeout_.count(),
+                            " s; if that is only slowness, raise the timeout"));
+      }
+    }
+    if (phase_ == phase && a_rank_failed_) {
+      fail<failed_elsewhere>(closed_because_);
+    }
+    if (phase_ == phase) {
+      fail<communication_error>(closed_because_);
+    }
+  }
+
+  void complete_meeting() {
+    if (std::string mismatch = describe_mismatch(offers_); !mismatch.empty()) {
+      close_locked(std::move(mismatch));
+      return;
+    }
+    waiting_.assign(size(), false);
+    next_phase();
+  }
+
+  void wait_for_readers() {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t phase = phase_;
+    if (++count_ == size()) {
+      next_phase();
+    } else {
+      changed_.wait(lock, [&] { return phase_ != phase; });
+    }
+  }
+
+  void next_phase() {
+    count_ = 0;
+    ++phase_;
+    changed_.notify_all();
+  }
+
+  void close_locked(std::string reason) {
+    if (closed_because_.empty()) {
+      closed_because_ = std::move(reason);
+      changed_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<offer> offers_;
+  std::vector<bool> waiting_;
+  std::size_t count_ = 0;
+  std::uint64_t phase_ = 0;
+  std::string closed_because_;
+  bool a_rank_failed_ = false;
+  bool timed_out_ = false;
+  std::chrono::duration<double> timeout_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,189 @@
+#pragma once
+
+// "scheduler".
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include <shardstep/deepspeed/config.hpp>
+#include <shardstep/deepspeed/detail/entry.hpp>
+#include <shardstep/deepspeed/detail/optimizer_keys.hpp>
+
+namespace shardstep::detail::configs {
+
+/// Fills each kind of schedule from its "params". What a schedule holds at first is its default.
+class schedule_reader {
+ public:
+  /// `rate_key` is where the file gives the `rule`'s rate.
+  schedule_reader(entry params, entry rate_key, const any_rule& rule,
+                  const deepspeed::trainer_values& trainer)
+      : params_(std::move(params)),
+        rate_key_(std::move(rate_key)),
+        lr_(hyperparameter_of(rule, "lr", 0.0)),
+        has_momentum_(!std::holds_alternative<adagrad>(rule)),
+        trainer_(&trainer) {}
+
+  void operator()(deepspeed::warmup_lr& schedule) const {
+    read_warmup(schedule);
+    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
+    schedule.warmup_max_lr = peak(params_["warmup_max_lr"], lr_);
+  }
+
+  void operator()(deepspeed::warmup_decay_lr& schedule) const {
+    read_warmup(schedule);
+    schedule.total_num_steps = total_steps(schedule.warmup_num_steps);
+    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
+    const entry given = params_["warmup_max_lr"];
+    schedule.warmup_max_lr = peak(given, schedule.warmup_max_lr);
+    if (!given.is_present() && schedule.warmup_max_lr != lr_) {
+      given.note(concat("left out, it is 0.001 as in DeepSpeed, not the optimizer's ", lr_));
+    }
+  }
+
+  void operator()(deepspeed::warmup_cosine_lr& schedule) const {
+    read_warmup(schedule);
+    schedule.lr = lr_;
+    schedule.total_num_steps = total_steps(schedule.warmup_num_steps);
+    read_number(schedule.warmup_min_ratio, "warmup_min_ratio");
+    read_number(schedule.cos_min_ratio, "cos_min_ratio");
+  }
+
+  void operator()(deepspeed::one_cycle& schedule) const {
+    schedule.cycle_min_lr = lowest(required("cycle_min_lr"));
+    schedule.cycle_max_lr = peak(required("cycle_max_lr"), lr_);
+    read_number(schedule.decay_lr_rate, "decay_lr_rate");
+    const std::int64_t first = steps("cycle_first_step_size", schedule.cycle_first_step_size, 1);
+    schedule.cycle_first_step_size = first;
+    schedule.cycle_second_step_size = steps("cycle_second_step_size", first, 0);
+    const std::int64_t stairs = steps("cycle_first_stair_count", 0, 0);
+    schedule.cycle_first_stair_count = stairs;
+    schedule.cycle_second_stair_count = steps("cycle_second_stair_count", stairs, 0);
+    schedule.decay_step_size = steps("decay_step_size", 0, 0);
+
+    const entry cycles = params_["cycle_momentum"];
+    schedule.cycle_momentum = cycles.flag(true) && has_momentum_;
+    if (schedule.cycle_momentum) {
+      read_number(schedule.cycle_min_mom, "cycle_min_mom");
+      read_number(schedule.cycle_max_mom, "cycle_max_mom");
+      read_number(schedule.decay_mom_rate, "decay_mom_rate");
+      cycles.note("it is on, so as in DeepSpeed the schedule sets beta1, and beta2 is 0.99");
+      return;
+    }
+    if (cycles.flag(false)) {
+      cycles.no_effect("adagrad has no momentum");
+    }
+    for (const std::string_view key : {"cycle_min_mom", "cycle_max_mom", "decay_mom_rate"}) {
+      params_[key].no_effect("momentum is not cycled");
+    }
+  }
+
+  void operator()(deepspeed::lr_range_test& schedule) const {
+    schedule.lr_range_test_min_lr =
+        peak(params_["lr_range_test_min_lr"], schedule.lr_range_test_min_lr);
+    schedule.lr_range_test_step_size =
+        steps("lr_range_test_step_size", schedule.lr_range_test_step_size, 1);
+    read_number(schedule.lr_range_test_step_rate, "lr_range_test_step_rate");
+    schedule.lr_range_test_staircase = params_["lr_range_test_staircase"].flag(false);
+  }
+
+ private:
+  void read_number(double& value, std::string_view key) const {
+    value = params_[key].number(value);
+  }
+
+  [[nodiscard]] std::int64_t steps(std::string_view key, std::int64_t otherwise,
+                                   std::int64_t least) const {
+    return params_[key].whole(otherwise, least, most_schedule_steps);
+  }
+
+  [[nodiscard]] entry required(std::string_view key) const {
+    entry given = params_[key];
+    if (!given.is_present()) {
+      given.refuse("this schedule needs that key; add it, or check its spelling");
+    }
+    return given;
+  }
+
+  /// The rate that the trainer's stands in for.
+  [[nodiscard]] double peak(const entry& given, double if_missing) const {
+    if (trainer_->overrides.lr) {
+      given.no_effect(overridden);
+      return lr_;
+    }
+    const double rate = given.number(if_missing, lr_);
+    if (rate != lr_) {
+      rate_key_.no_effect(concat("the schedule goes by ", given.path(), ", which is ", rate));
+    }
+    return rate;
+  }
+
+  /// The rate at the other end from the `peak`. An override must not turn the schedule over.
+  [[nodiscard]] double lowest(const entry& given) const {
+    const double rate = given.number(0.0);
+    if (trainer_->overrides.lr && rate > lr_) {
+      given.refuse(concat("it is above the trainer's peak rate of ", lr_, "; lower it too"));
+    }
+    return rate;
+  }
+
+  template <class Schedule>
+  void read_warmup(Schedule& schedule) const {
+    const bool automatic = params_["warmup_num_steps"].is_auto();
+    schedule.warmup_num_steps = steps(
+        "warmup_num_steps", automatic ? trainer_->warmup_steps : schedule.warmup_num_steps, 0);
+    if (const entry shape = params_["warmup_type"]; shape.is_set()) {
+      constexpr std::array<std::string_view, 2> names{"log", "linear"};
+      schedule.warmup_type = static_cast<deepspeed::warmup_shape>(shape.choice(names));
+    }
+  }
+
+  [[nodiscard]] std::int64_t total_steps(std::int64_t warmup) const {
+    const entry given = required("total_num_steps");
+    if (given.is_auto() && !trainer_->total_steps) {
+      given.refuse(R"(it is "auto", but the trainer gave no total_steps; write a number)");
+    }
+    const std::int64_t total = steps("total_num_steps", trainer_->total_steps.value_or(0), 1);
+    if (total < warmup) {
+      given.note(concat("its ", total, " steps are fewer than the warm-up's ", warmup));
+    }
+    return total;
+  }
+
+  entry params_;
+  entry rate_key_;
+  double lr_;
+  bool has_momentum_;
+  const deepspeed::trainer_values* trainer_;
+};
+
+inline std::optional<deepspeed::any_schedule> read_schedule(
+    const entry& top, const any_rule& rule, const deepspeed::trainer_values& trainer) {
+  namespace ds = deepspeed;
+  const entry section = top["scheduler"];
+  const entry type = type_in(section);
+  const entry params = section["params"];
+  if (!type.is_present()) {
+    return std::nullopt;
+  }
+  constexpr std::array<std::string_view, 5> names{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR",
+                                                  "OneCycle", "LRRangeTest"};
+  const std::array<ds::any_schedule, 5> kinds{ds::warmup_lr{}, ds::warmup_decay_lr{},
+                                              ds::warmup_cosine_lr{}, ds::one_cycle{},
+                                              ds::lr_range_test{}};
+  ds::any_schedule schedule = kinds[type.choice(names)];
+  // An optimizer that the trainer overrides has had its one note, and is not looked into.
+  const entry optimizer = top["optimizer"];
+  const entry rate_key = trainer.overrides.rule ? optimizer : optimizer["params"]["lr"];
+  std::visit(schedule_reader{params, rate_key, rule, trainer}, schedule);
+  params.vouch_for([&] { std::visit([](const auto& chosen) { chosen.validate(); }, schedule); });
+  if (const entry start = params["last_batch_iteration"]; start.is_set() && !start.is("-1")) {
+    start.refuse("a schedule goes by the optimizer's step count; remove this key");
+  }
+  return schedule;
+}
+
+}  // namespace shardstep::detail::configs

@@ -1,0 +1,164 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <memory_resource>
+#include <numeric>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/core/array_width.hpp>
+#include <shardstep/core/blocks.hpp>
+#include <shardstep/detail/file/io_queue.hpp>
+#include <shardstep/detail/file/scratch_file.hpp>
+
+namespace shardstep::detail {
+
+/// One of several files that hold equally many elements.
+struct file_stream {
+  const scratch_file* file;
+  array_width width;
+  bool is_read;
+  bool is_written;
+};
+
+/// Takes files through a fixed ring of buffers, a chunk at a time:
+///
+///   reading   chunks c + 1 and c + 2
+///   caller    chunk c
+///   writing   chunk c - 1
+class file_ring {
+ public:
+  static constexpr std::size_t depth = 4;
+
+  /// Chunks of a multiple of this many elements start on an aligned byte. It is a power of two.
+  static constexpr std::size_t granule_of(array_width width) {
+    return io_alignment / std::gcd(io_alignment, width.bytes) * width.elements;
+  }
+
+  /// At most `wanted`, and small enough that the ring is no more than an eighth of the files.
+  static constexpr std::size_t chunk_size_for(std::size_t elements, std::size_t wanted,
+                                              std::size_t granule) {
+    const std::size_t most = std::min({wanted, elements / (8 * depth), std::size_t{1} << 28U});
+    return std::max(granule, most / granule * granule);
+  }
+
+  /// `chunk_bytes` is what one chunk takes of all files.
+  static constexpr std::size_t footprint(std::size_t elements, std::size_t chunk_size,
+                                         std::size_t chunk_bytes) {
+    return io_buffer::footprint(std::min(depth, divide_up(elements, chunk_size)) * chunk_bytes);
+  }
+
+  file_ring(std::vector<file_stream> streams, std::size_t elements, std::size_t chunk_size,
+            bool try_uring, std::pmr::memory_resource* memory)
+      : streams_(std::move(streams)),
+        chunk_size_(chunk_size),
+        chunks_(divide_up(elements, chunk_size)),
+        buffers_(std::min(depth, chunks_) * bytes_before(streams_.size()), memory),
+        queue_(make_io_queue(depth * streams_.size(), try_uring)) {}
+
+  [[nodiscard]] std::size_t bytes() const { return buffers_.bytes(); }
+
+  /// Such as "io_uring, direct I/O".
+  [[nodiscard]] std::string method() const {
+    const bool direct = std::all_of(streams_.begin(), streams_.end(),
+                                    [](const file_stream& s) { return s.file->is_direct(); });
+    return queue_->name() + (direct ? ", direct I/O" : ", through the page cache");
+  }
+
+  /// Where an element of `file` is during its chunk's turn.
+  [[nodiscard]] std::byte* staged(const scratch_file* file, std::size_t element) const {
+    const auto stream = std::find_if(streams_.begin(), streams_.end(),
+                                     [&](const file_stream& s) { return s.file == file; });
+    const std::span<std::byte> chunk =
+        buffer(element / chunk_size_, static_cast<std::size_t>(stream - streams_.begin()));
+    return chunk.data() + stream->width.bytes_for(element % chunk_size_);
+  }
+
+  /// Calls `work(chunk)` for each in turn, and returns when all are written. Nothing is in flight
+  /// afterwards, even if this throws.
+  template <class Work>
+  void pass(Work work) const {
+    try {
+      for (std::size_t chunk = 0; chunk < std::min(depth - 1, chunks_); ++chunk) {
+        start(chunk, io_direction::read);
+      }
+      for (std::size_t chunk = 0; chunk < chunks_; ++chunk) {
+        wait(chunk);
+        work(chunk);
+        start(chunk, io_direction::write);
+        if (const std::size_t ahead = chunk + depth - 1; ahead < chunks_) {
+          wait(ahead);  // Its buffers were the previous chunk's.
+          start(ahead, io_direction::read);
+        }
+      }
+      for (std::size_t slot = 0; slot < depth; ++slot) {
+        wait(slot);
+      }
+      for (const file_stream& stream : streams_) {
+        stream.file->confirm_writes();
+      }
+    } catch (...) {
+      come_to_rest();
+      throw;
+    }
+  }
+
+ private:
+  /// What a chunk takes of the earlier streams.
+  [[nodiscard]] std::size_t bytes_before(std::size_t stream) const {
+    std::size_t bytes = 0;
+    for (const file_stream& earlier : std::span{streams_}.first(stream)) {
+      bytes += earlier.width.bytes_for(chunk_size_);
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] std::span<std::byte> buffer(std::size_t chunk, std::size_t stream) const {
+    return buffers_.span().subspan(
+        chunk % depth * bytes_before(streams_.size()) + bytes_before(stream),
+        streams_[stream].width.bytes_for(chunk_size_));
+  }
+
+  [[nodiscard]] std::size_t tag(std::size_t chunk, std::size_t stream) const {
+    return chunk % depth * streams_.size() + stream;
+  }
+
+  void start(std::size_t chunk, io_direction direction) const {
+    for (std::size_t s = 0; s < streams_.size(); ++s) {
+      const file_stream& stream = streams_[s];
+      if (direction == io_direction::read ? stream.is_read : stream.is_written) {
+        const std::span<std::byte> memory = buffer(chunk, s);
+        const std::size_t offset = chunk * memory.size();
+        const std::size_t size = std::min(memory.size(), stream.file->bytes() - offset);
+        queue_->start(tag(chunk, s), {stream.file, direction, offset, memory.first(size)});
+      }
+    }
+  }
+
+  void wait(std::size_t chunk) const {
+    for (std::size_t s = 0; s < streams_.size(); ++s) {
+      queue_->wait(tag(chunk, s));
+    }
+  }
+
+  void come_to_rest() const {
+    for (std::size_t each = 0; each < depth * streams_.size(); ++each) {
+      try {
+        queue_->wait(each);
+      } catch (const io_error&) {  // NOLINT(bugprone-empty-catch): the first failure is reported
+      }
+    }
+  }
+
+  std::vector<file_stream> streams_;
+  std::size_t chunk_size_;
+  std::size_t chunks_;
+  io_buffer buffers_;
+  std::unique_ptr<io_queue> queue_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,106 @@
+#pragma once
+
+// Changes to folders that outlast a crash of the machine.
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <shardstep/detail/file/file_errors.hpp>
+#include <shardstep/system/descriptor.hpp>
+
+namespace shardstep::detail {
+
+/// One spelling for "run", "./run" and "run/".
+inline std::string normal_path(const std::filesystem::path& path) {
+  std::filesystem::path normal;
+  for (const std::filesystem::path& step : path) {
+    if (!step.empty() && step != ".") {  // ".." stays: after a link it is not the step before.
+      normal /= step;
+    }
+  }
+  return normal.empty() && !path.empty() ? "." : normal.string();
+}
+
+inline std::string path_in(const std::string& folder, std::string_view name) {
+  return concat(folder, folder.ends_with('/') ? "" : "/", name);
+}
+
+inline std::string parent_of(const std::string& path) {
+  const std::string parent = std::filesystem::path(path).parent_path();
+  return parent.empty() ? "." : parent;
+}
+
+/// `not_found` if there is nothing there. Throws if that cannot be told.
+inline std::filesystem::file_type type_of(const std::string& path) {
+  std::error_code fault;
+  const std::filesystem::file_type type = std::filesystem::status(path, fault).type();
+  if (type == std::filesystem::file_type::none) {
+    fail_on_file("look for", path, fault.value());
+  }
+  return type;
+}
+
+inline bool is_present(const std::string& path) {
+  return type_of(path) != std::filesystem::file_type::not_found;
+}
+
+inline std::vector<std::string> names_in(const std::string& folder) {
+  std::vector<std::string> names;
+  std::error_code fault;
+  for (std::filesystem::directory_iterator entry(folder, fault), end; !fault && entry != end;
+       entry.increment(fault)) {
+    names.push_back(entry->path().filename());
+  }
+  if (fault) {
+    fail_on_file("list the folder", folder, fault.value());
+  }
+  return names;
+}
+
+inline int open_folder(const std::string& folder) {
+  const int number = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
+  if (number < 0) {
+    fail_on_file("open the folder", folder);
+  }
+  return number;
+}
+
+/// Puts a folder's list of names on the disk, where its file system can.
+inline void sync_folder(const std::string& folder) {
+  const owned_descriptor opened(open_folder(folder));
+  if (fsync(opened.get()) != 0 && errno != EINVAL) {
+    fail_on_file("write the folder", folder);
+  }
+}
+
+/// Makes a folder and its parents, unless they exist.
+inline void make_folders(const std::string& folder) {
+  std::filesystem::path path;
+  for (const std::filesystem::path& step : std::filesystem::path(folder)) {
+    if (path /= step; !is_present(path)) {
+      if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) {
+        fail_on_file("make the folder", path);
+      }
+      sync_folder(parent_of(path));
+    }
+  }
+}
+
+/// Gives a file or folder, which is on the disk already, its final name in one step.
+inline void publish(const std::string& draft, const std::string& path) {
+  if (std::rename(draft.c_str(), path.c_str()) != 0) {
+    fail_on_file("give its final name to", draft);
+  }
+  sync_folder(parent_of(path));
+}
+
+}  // namespace shardstep::detail

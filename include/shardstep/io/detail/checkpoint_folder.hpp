@@ -1,0 +1,222 @@
+#pragma once
+
+// A folder of checkpoints: their names, their order, and which may be removed.
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <tuple>
+#include <vector>
+
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <shardstep/detail/file/file_writer.hpp>
+#include <shardstep/detail/file/folders.hpp>
+#include <shardstep/io/detail/manifest.hpp>
+
+namespace shardstep {
+namespace detail {
+
+inline constexpr std::string_view draft_suffix = ".partial";
+
+/// Saves are numbered, because the step count can stand still or go back.
+inline std::string checkpoint_name(std::size_t serial, std::size_t step) {
+  return concat("checkpoint-", padded(serial, 6), "-step-", step);
+}
+
+/// The number after the first `word`, or 0.
+inline std::size_t number_following(std::string_view name, std::string_view word) {
+  const std::size_t at = name.find(word);
+  std::size_t number = 0;
+  if (at != std::string_view::npos) {
+    std::from_chars(name.data() + at + word.size(), name.data() + name.size(), number);
+  }
+  return number;
+}
+
+/// Whether `name` is exactly one that `checkpoint_name` gives.
+inline bool is_checkpoint_name(std::string_view name) {
+  const std::size_t serial = number_following(name, "checkpoint-");
+  return serial < largest_json_count &&
+         name == checkpoint_name(serial, number_following(name, "-step-"));
+}
+
+struct listed_checkpoint {
+  std::size_t serial;
+  std::string path;
+  bool is_draft;
+};
+
+/// All in `folder` that is named exactly as we name things, the latest first.
+inline std::vector<listed_checkpoint> checkpoints_in(const std::string& folder) {
+  std::vector<listed_checkpoint> all;
+  for (const std::string& name :
+       is_present(folder) ? names_in(folder) : std::vector<std::string>{}) {
+    const bool is_draft = name.ends_with(draft_suffix);
+    if (is_checkpoint_name(name.substr(0, name.size() - (is_draft ? draft_suffix.size() : 0)))) {
+      all.push_back({number_following(name, "checkpoint-"), path_in(folder, name), is_draft});
+    }
+  }
+  std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) {
+    return std::tie(a.serial, a.path) > std::tie(b.serial, b.path);
+  });
+  return all;
+}
+
+inline bool is_checkpoint(const std::string& path) {
+  return is_present(path_in(path, manifest_name));
+}
+
+inline bool is_checkpoint_file(std::string_view name) {
+  const std::size_t array = name.starts_with("state") ? number_following(name, "state") + 1 : 0;
+  const std::size_t part = number_following(name, "-");
+  return name == manifest_name || name == part_file_name(array, part) ||
+         name == moments_file_name(part);
+}
+
+/// Removes our files from a checkpoint, and then its folder unless someone else has put a file
+/// there. Links are not ours, and are never followed.
+inline void remove_checkpoint(const std::string& checkpoint) {
+  std::error_code ignored;
+  if (!is_directory(std::filesystem::symlink_status(checkpoint, ignored))) {
+    return;
+  }
+  std::vector<std::string> names = names_in(checkpoint);
+  std::sort(names.begin(), names.end());  // The manifest first, so that the rest is never listed.
+  for (const std::string& name : names) {
+    const std::string path = path_in(checkpoint, name);
+    if (is_checkpoint_file(name) &&
+        is_regular_file(std::filesystem::symlink_status(path, ignored)) &&
+        unlink(path.c_str()) != 0) {
+      fail_on_file("remove", path);
+    }
+  }
+  rmdir(checkpoint.c_str());
+}
+
+/// What cannot be removed is no reason to fail a save.
+template <class Remove>
+void tidy_up(Remove remove) {
+  try {
+    remove();
+  } catch (const std::exception& failure) {
+    print_line(concat(failure.what(), ". Saving goes on, but old files remain."));
+  }
+}
+
+/// The first of a checkpoint's files that is missing or of the wrong size; empty if none is.
+inline std::string first_incomplete_file(const std::string& checkpoint, const manifest& saved) {
+  for (const auto& [name, file] : saved.files) {
+    if (std::error_code fault;
+        std::filesystem::file_size(path_in(checkpoint, name), fault) != file.bytes) {
+      return path_in(checkpoint, name);
+    }
+  }
+  return {};
+}
+
+inline bool of_same_training(const manifest& a, const manifest& b) {
+  return a.rule.name == b.rule.name && a.rule.state_count == b.rule.state_count &&
+         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(), b.tensors.end(),
+                    [](const auto& x, const auto& y) {
+                      return x.first == y.first && x.second.shape == y.second.shape &&
+                             x.second.frozen == y.second.frozen;
+                    });
+}
+
+/// Removes what is older than the last `keep` complete checkpoints. Those of another model or rule,
+/// and those that this release cannot read for any reason but damage, are left alone.
+inline void keep_last(const std::string& folder, std::size_t keep, const manifest& latest) {
+  std::size_t kept = 0;
+  for (const listed_checkpoint& listed : checkpoints_in(folder)) {
+    bool is_complete = false;
+    try {
+      const manifest saved = parse_manifest(read_manifest_text(listed.path), listed.path);
+      if (!of_same_training(saved, latest)) {
+        continue;
+      }
+      is_complete = !listed.is_draft && first_incomplete_file(listed.path, saved).empty();
+    } catch (const damaged_file_error&) {
+      is_complete = false;
+    } catch (const io_error&) {
+      continue;
+    }
+    if (kept == keep) {
+      tidy_up([&] { remove_checkpoint(listed.path); });
+    } else if (is_complete) {
+      ++kept;
+    }
+  }
+}
+
+/// The next checkpoint of a folder, under a name that nothing loads. It holds the folder's lock, so
+/// any other draft there was left by a save that was killed.
+class checkpoint_draft {
+ public:
+  checkpoint_draft(const std::string& folder, std::int64_t step) : lock_(make_and_open(folder)) {
+    if (!try_to_lock(lock_.get())) {
+      fail("another job is saving in '", folder, "'; give each job a folder of its own");
+    }
+    std::size_t last = 0;
+    for (const listed_checkpoint& listed : checkpoints_in(folder)) {
+      if (listed.is_draft) {
+        tidy_up([&] { remove_checkpoint(listed.path); });
+      }
+      last = std::max(last, listed.serial);  // A rank of the killed job may still be writing.
+    }
+    path_ = path_in(folder, checkpoint_name(last + 1, static_cast<std::size_t>(step)));
+    if (mkdir(draft_of(path_).c_str(), 0777) != 0) {
+      fail_on_file("make the folder", draft_of(path_));
+    }
+  }
+
+  checkpoint_draft(const checkpoint_draft&) = delete;
+  checkpoint_draft(checkpoint_draft&&) = delete;
+  checkpoint_draft& operator=(const checkpoint_draft&) = delete;
+  checkpoint_draft& operator=(checkpoint_draft&&) = delete;
+  ~checkpoint_draft() {
+    tidy_up([&] { remove_checkpoint(draft_of(path_)); });
+    flock(lock_.get(), LOCK_UN);  // A child that was forked meanwhile shares the descriptor.
+  }
+
+  static std::string draft_of(const std::string& checkpoint) {
+    return concat(checkpoint, draft_suffix);
+  }
+
+  /// Where the checkpoint will be.
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  static int make_and_open(const std::string& folder) {
+    make_folders(folder);
+    return open_folder(folder);
+  }
+
+  owned_descriptor lock_;
+  std::string path_;
+};
+
+}  // namespace detail
+
+/// The checkpoints in a folder, the latest first, without verifying them. Not collective.
+[[nodiscard]] inline std::vector<std::filesystem::path> list_checkpoints(
+    const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  for (const auto& listed : detail::checkpoints_in(detail::normal_path(folder))) {
+    if (!listed.is_draft && detail::is_checkpoint(listed.path)) {
+      paths.emplace_back(listed.path);
+    }
+  }
+  return paths;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,161 @@
+#pragma once
+
+// From a checkpoint's folder to a plan that is known to be good.
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/detail/file/file_reader.hpp>
+#include <shardstep/detail/file/folders.hpp>
+#include <shardstep/io/detail/checksums.hpp>
+#include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/io/detail/read_plan.hpp>
+#include <shardstep/io/detail/tensor_match.hpp>
+#include <shardstep/io/detail/together.hpp>
+
+namespace shardstep::detail {
+
+/// Collective.
+inline manifest read_manifest(const team& members, const std::string& checkpoint) {
+  const std::string text =
+      text_from_first_rank(members, [&] { return read_manifest_text(checkpoint); });
+  manifest saved;
+  together(members, [&] {
+    if (!is_present(checkpoint)) {
+      fail_unshared(checkpoint);
+    }
+    saved = parse_manifest(text, path_in(checkpoint, manifest_name));
+  });
+  return saved;
+}
+
+/// Checks some of a file's stretches, by their numbers.
+inline void verify_file(const std::string& path, const stored_file& expected,
+                        std::size_t checksum_bytes, index_range stretches) {
+  file_reader file(path);
+  if (file.size() != expected.bytes) {
+    fail_damaged(path, "it has ", file.size(), " bytes, where ", expected.bytes, " were saved");
+  }
+  const auto bytes_of_stretches = [&](index_range numbers) {
+    return index_range{numbers.begin * checksum_bytes, numbers.end * checksum_bytes}.clipped_to(
+        {0, file.size()});
+  };
+  for (std::size_t number = stretches.begin; number < stretches.end; ++number) {
+    const index_range bytes = bytes_of_stretches({number, number + 1});
+    stretch_checksums sum(checksum_bytes);
+    file.visit(bytes, bytes_of_stretches(stretches).end,
+               [&](std::span<const std::byte> some) { sum.add(some); });
+    if (sum.finish().front() != expected.checksums[number]) {
+      fail_damaged(path, "bytes ", bytes.begin, " to ", bytes.end,
+                   " are not those that were saved, so it was altered or is from another save");
+    }
+  }
+}
+
+/// Checks this rank's share of the files of the first `arrays` arrays. The ranks' shares cover
+/// them, whatever the number of ranks that saved.
+inline void verify_share(const team& members, const std::string& checkpoint, const manifest& saved,
+                         std::size_t arrays) {
+  const auto for_each_file = [&](auto visit) {
+    for (std::size_t part = 0; part < saved.parts; ++part) {
+      for (std::size_t array = 0; array < arrays; ++array) {
+        visit(*saved.files.find(saved.file_name(array, part)));
+      }
+    }
+  };
+  std::size_t total = 0;
+  for_each_file([&](const auto& file) { total += file.second.checksums.size(); });
+  const auto rank = static_cast<std::size_t>(members.ranks().rank());
+  const index_range share{total * rank / members.size(), total * (rank + 1) / members.size()};
+
+  std::size_t first = 0;
+  for_each_file([&](const auto& file) {
+    const std::size_t count = file.second.checksums.size();
+    if (const index_range mine = share.clipped_to({first, first + count}); !mine.empty()) {
+      verify_file(path_in(checkpoint, file.first), file.second, saved.checksum_bytes,
+                  {mine.begin - first, mine.end - first});
+    }
+    first += count;
+  });
+}
+
+/// The read of `target` from a part's entry for the elements `held`; empty if it is not that.
+inline std::optional<planned_read> read_from_part(const manifest& saved, std::size_t array,
+                                                  piece target, safetensors_entry entry,
+                                                  index_range held) {
+  if (array != weights_array && saved.has_moment_blocks()) {
+    if (!entry.has_rows(moment_block::count_for(held.size()), sizeof(moment_block))) {
+      return std::nullopt;
+    }
+  } else if (entry.has_rows(held.size(), stored_fp24.bytes)) {
+    entry.type = &stored_fp24;
+  } else if (entry.type == nullptr || entry.shape.size() != held.size()) {
+    return std::nullopt;
+  }
+  return plan_read(array, target, entry, held.begin);
+}
+
+/// Opens only the files that have some of this rank's slices.
+inline read_plan plan_share(const partition& split, const std::string& checkpoint,
+                            const manifest& saved, const tensor_match<stored_tensor>& match,
+                            std::size_t arrays) {
+  std::map<std::size_t, std::vector<piece>> wanted_from_part;
+  for (const tensor_id tensor : split.layout().tensors()) {
+    const auto* stored = match.found[index_of(tensor)];
+    for (index_range left = split.slice_of(tensor, split.rank());
+         stored != nullptr && !left.empty();) {
+      const std::size_t part = stored->second.part_of(left.begin);
+      const index_range there = left.clipped_to(stored->second.elements_in(part));
+      wanted_from_part[part].push_back({tensor, there});
+      left.begin = there.end;
+    }
+  }
+
+  read_plan plan;
+  for (const auto& [part, pieces] : wanted_from_part) {
+    for (std::size_t array = arrays; array-- > 0;) {  // In the order that states are written in.
+      file_reader file(path_in(checkpoint, saved.file_name(array, part)));
+      planned_file& planned = plan.emplace_back(planned_file{file.path(), file.stamp()});
+      const by_name<safetensors_entry> entries = read_safetensors_header(file);
+      for (const piece& wanted : pieces) {
+        const auto& [name, stored] = *match.found[index_of(wanted.tensor)];
+        if (stored.frozen && array != weights_array) {
+          continue;
+        }
+        const index_range held = stored.elements_in(part);
+        const auto entry = entries.find(part_key(name, held));
+        const auto read = entry == entries.end()
+                              ? std::nullopt
+                              : read_from_part(saved, array, wanted, entry->second, held);
+        if (!read) {
+          fail_damaged(file.path(), "it lacks ", in_quotes(part_key(name, held)),
+                       ", so it was altered or is from another save");
+        }
+        planned.reads.push_back(*read);
+      }
+    }
+  }
+  return plan;
+}
+
+/// Collective. Planning comes first: a file that changes after it is then noticed by its stamp.
+inline read_plan verified_plan(const team& members, const std::string& checkpoint,
+                               const manifest& saved, const tensor_match<stored_tensor>& match,
+                               std::size_t arrays) {
+  read_plan plan;
+  together(members, [&] { plan = plan_share(members.split(), checkpoint, saved, match, arrays); });
+  together(members, [&] { verify_share(members, checkpoint, saved, arrays); });
+  together(members, [&] {  // That took long, and another job may be removing old checkpoints.
+    for (const planned_file& planned : plan) {
+      planned.require_unchanged(file_reader(planned.path));
+    }
+  });
+  return plan;
+}
+
+}  // namespace shardstep::detail
