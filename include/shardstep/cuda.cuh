@@ -7,5 +7,4 @@
 #include <shardstep/cuda/step_state.cuh>
 #include <shardstep/cuda/tensor_list.cuh>
 #include <shardstep/shardstep.hpp>
-#include <shardstep/zero/cuda_queue.cuh>
-#include <shardstep/zero/cuda_updater.cuh>
+#include <shardstep/zero/detail/device/cuda_queue.cuh>

@@ -42,7 +42,7 @@ std::optional<ds::config> checked(Parse parse, std::string_view text) {
     require_one_short_line(note, "f:");
   }
   require(config.micro_batch_size >= 1 && config.options.max_micro_batches >= 1);
-  ss::detail::checked_offload(config.options, config.stage);
+  ss::detail::check_offload_to_run(config.options.offload, config.stage);
   static_cast<void>(ss::loss_scaler{config.options.loss_scale.value_or(ss::loss_scaling{})});
   std::visit([](const auto& rule) { ss::detail::check_rule(rule); }, config.rule);
   for (const std::int64_t step : {1L, 2L, 3L, 1000L, 5000L, ss::detail::most_schedule_steps}) {

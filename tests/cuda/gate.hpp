@@ -47,8 +47,8 @@ inline bool finishes(cudaStream_t queue) {
 }
 
 /// The streams of a `gpu::trainer`, in the order in which it creates them.
-inline constexpr std::array<std::string_view, 7> stream_names{
-    "main", "weights", "gradients", "states", "update", "downloads", "uploads"};
+inline constexpr std::array<std::string_view, 6> stream_names{"main",   "weights",   "gradients",
+                                                              "states", "downloads", "uploads"};
 
 /// One of those, on the thread of a trainer whose main stream is `main`.
 inline cudaStream_t stream_named(std::string_view name, cudaStream_t main) {

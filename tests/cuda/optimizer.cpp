@@ -63,9 +63,7 @@ class typed_optimizer final : public optimizer {
       : real_(how.layout, std::get<Rule>(how.rule), ss::zero_stage{how.stage}, ranks, how.options,
               ss::cuda{.stream = queue}) {}
 
-  std::unique_ptr<ss::detail::optimizer_state> state() override {
-    return ss::detail::state_of(real_);
-  }
+  ss::detail::engine& engine() override { return engine_of(real_); }
   void initialize(const filler& fill) override { real_.initialize(fill); }
   handle gather(ss::unit_id id) override {
     return handle(new typed_unit<const element>(real_.gather(id), real_.device()));

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <shardstep/io.hpp>
+#include <shardstep/io/detail/manifest.hpp>
 
 namespace test {
 namespace {

@@ -11,6 +11,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <shardstep/zero/detail/engine/admission.hpp>
+
 #include "memory/counting_resource.hpp"
 #include "support/catch.hpp"
 #include "support/scratch_folder.hpp"

@@ -53,9 +53,7 @@ class adapter final : public optimizer {
  public:
   explicit adapter(Optimizer&& real) : real_(std::move(real)) {}
 
-  std::unique_ptr<ss::detail::optimizer_state> state() override {
-    return ss::detail::state_of(real_);
-  }
+  ss::detail::engine& engine() override { return engine_of(real_); }
   void initialize(const filler& fill) override { real_.initialize(fill); }
   handle gather(ss::unit_id unit) override { return handle(new weights(real_.gather(unit))); }
   handle gradients(ss::unit_id unit) override {

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include <shardstep/shardstep.hpp>
-#include <shardstep/zero/optimizer_state.hpp>
 
 namespace test {
 
@@ -54,10 +53,8 @@ class savable {
  public:
   virtual ~savable() = default;
 
-  virtual std::unique_ptr<ss::detail::optimizer_state> state() = 0;
-  friend auto with_core_of(savable& self, ss::detail::make_state /*action*/) {
-    return self.state();
-  }
+  virtual ss::detail::engine& engine() = 0;
+  friend ss::detail::engine& engine_of(savable& self) { return self.engine(); }
 };
 
 class optimizer : public savable {

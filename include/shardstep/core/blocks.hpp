@@ -76,6 +76,9 @@ class block_sequence {
  public:
   void push_back(std::size_t size) { spans_.push_back({padded_size(), padded_size() + size}); }
 
+  /// Lengthens the last array.
+  void grow(std::size_t size) { spans_.back().end += size; }
+
   [[nodiscard]] std::size_t padded_size() const {
     return spans_.empty() ? 0 : round_up(spans_.back().end, block_size);
   }
@@ -110,6 +113,17 @@ struct span_list {
   void push_back(std::span<T> array) {
     starts.push_back(array.data());
     blocks.push_back(array.size());
+  }
+
+  /// As `push_back`, but an array that carries on from whole blocks of the last one is joined to
+  /// it. The blocks stay the same, and there are fewer arrays to visit.
+  void extend(std::span<T> array) {
+    const std::size_t last = starts.empty() ? 0 : blocks.spans().back().size();
+    if (last > 0 && last % block_size == 0 && starts.back() + last == array.data()) {
+      blocks.grow(array.size());
+    } else if (!array.empty()) {
+      push_back(array);
+    }
   }
 
   /// Calls `visit(span)` for each non-empty stretch that belongs to `share`.

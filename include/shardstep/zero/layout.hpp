@@ -1,5 +1,7 @@
 #pragma once
 
+// The description of a model: its tensors, and the units in which they are gathered and reduced.
+
 #include <cstddef>
 #include <functional>
 #include <map>
@@ -8,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <shardstep/core/blocks.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
@@ -20,6 +23,12 @@ enum class tensor_id : std::size_t {};
 
 [[nodiscard]] constexpr std::size_t index_of(unit_id id) { return static_cast<std::size_t>(id); }
 [[nodiscard]] constexpr std::size_t index_of(tensor_id id) { return static_cast<std::size_t>(id); }
+
+/// Some consecutive elements of one tensor.
+struct piece {
+  tensor_id tensor;
+  index_range range;
+};
 
 /// Tensors that are used together, such as one transformer block: what is gathered and reduced.
 struct unit_spec {
@@ -50,9 +59,11 @@ class layout {
     return id;
   }
 
+  /// All ids, in the order in which they were added.
   [[nodiscard]] const std::vector<unit_id>& units() const { return unit_ids_; }
   [[nodiscard]] const std::vector<tensor_id>& tensors() const { return tensor_ids_; }
 
+  /// These throw `usage_error` if the id is not of this layout.
   [[nodiscard]] const unit_spec& unit(unit_id id) const { return at(units_, index_of(id), "unit"); }
   [[nodiscard]] const tensor_spec& tensor(tensor_id id) const {
     return at(tensors_, index_of(id), "tensor").spec;

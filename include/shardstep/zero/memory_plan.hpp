@@ -1,5 +1,7 @@
 #pragma once
 
+// How many bytes a rank holds, by place and by purpose.
+
 #include <cstddef>
 
 namespace shardstep {
@@ -10,7 +12,7 @@ struct memory_use {
   std::size_t gradients = 0;
   /// Optimizer states, and master weights or remainders.
   std::size_t states = 0;
-  /// Room for gathered units, open gradients, messages and whatever streams through memory.
+  /// Buffers for gathered units, open gradients, messages and whatever streams through memory.
   std::size_t buffers = 0;
 
   [[nodiscard]] constexpr std::size_t total() const {
@@ -28,11 +30,13 @@ struct memory_use {
 struct memory_plan {
   /// On the GPU.
   memory_use device{};
+  /// Ordinary host memory, which for the CPU device is all that is not in files.
   memory_use host{};
   /// Host memory that a GPU rank pins.
   memory_use pinned{};
   memory_use disk{};
 
+  /// The sums without and with the files.
   [[nodiscard]] constexpr memory_use in_memory() const { return device + host + pinned; }
   [[nodiscard]] constexpr memory_use all() const { return in_memory() + disk; }
 
@@ -47,10 +51,4 @@ struct memory_plan {
   }
 };
 
-namespace detail {
-
-/// One of the fields of `memory_use`.
-using purpose = std::size_t memory_use::*;
-
-}  // namespace detail
 }  // namespace shardstep

@@ -1,5 +1,7 @@
 #pragma once
 
+// The settings of a ZeRO job. These are aggregates, so a new field goes at the end.
+
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
@@ -7,13 +9,23 @@
 #include <string>
 #include <utility>
 
-#include <shardstep/core/error.hpp>
+#include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/training/loss_scaler.hpp>
-#include <shardstep/zero/memory_plan.hpp>
-#include <shardstep/zero/placement.hpp>
 #include <shardstep/zero/stage.hpp>
 
 namespace shardstep {
+
+/// How units are grouped into messages. All sizes are in elements.
+struct bucket_options {
+  /// Units up to this size are **resident**: every rank keeps their weights and gradients whole, as
+  /// at stage 1, and they all share one reduction and one gather per step. Their micro-batches
+  /// add up before the ranks do, which can round differently.
+  std::size_t largest_resident_unit = std::size_t{1} << 15U;
+  /// Small units beyond this total are sharded like any other.
+  std::size_t resident_total = std::size_t{1} << 24U;
+  /// At stages 1 and 2, a rank updates about this much before it starts to send the new weights.
+  std::size_t update_wave = std::size_t{1} << 22U;
+};
 
 /// Where something is kept. For the CPU device the first two are the same memory.
 enum class tier : std::uint8_t { device, host, disk };
@@ -21,25 +33,26 @@ enum class tier : std::uint8_t { device, host, disk };
 /// ZeRO-Offload and ZeRO-Infinity: what a rank keeps in pinned host memory or in files. It changes
 /// no result, except that offloaded weights are never resident; see `bucket_options`.
 struct offload_options {
-  /// Optimizer states and any master weights or remainders, which the CPU then updates. From
-  /// stage 1.
+  /// Where optimizer states and any master weights or remainders are kept. Off the device, the CPU
+  /// updates them. This needs stage 1 or higher.
   tier states = tier::device;
-  /// This rank's slices of the weights: at stage 3, and no further away than the states.
+  /// Where this rank's slices of the weights are kept. This needs stage 3, and the weights can be
+  /// no further from the device than the states.
   tier weights = tier::device;
-  /// Its slices of the gradients: on the device, or at stage 3 on disk with the weights.
+  /// Where its slices of the gradients are kept: on the device, or on disk if the weights are too.
   tier gradients = tier::device;
-  /// For `tier::disk`. It is made if need be, and jobs may share it.
+  /// The folder for `tier::disk`. It is made if need be, and jobs may share it.
   std::string folder{};
   /// The most elements that are updated at a time, from host memory and from files.
   std::size_t chunk_size = std::size_t{1} << 22U;
   std::size_t file_chunk_size = std::size_t{1} << 20U;
   /// CPU threads for a GPU rank's update; 0 takes this rank's share.
   int threads = 0;
-  /// Whether to use these where they work. The optimizer's `file_io()` says if they did.
+  /// Whether to use io_uring and direct I/O where they work. `file_io()` says which are in use.
   bool io_uring = true;
   bool direct_io = true;
 
-  /// All that can go to `where` at this stage.
+  /// Offloads to `where` everything that this stage allows.
   [[nodiscard]] static offload_options to(tier where, zero_stage stage,
                                           std::string in_folder = {}) {
     const tier shards = stage.shards_weights() ? where : tier::device;
@@ -55,7 +68,7 @@ struct memory_budget {
   /// Bytes that each rank leaves free under every limit, for activations and the like.
   std::size_t host_reserve = 0;
   std::size_t gpu_reserve = 0;
-  /// False overrides the machine's limits, such as to count on swap. The two above still hold.
+  /// False ignores the machine's limits, say to count on swap. `host` and `gpu` still hold.
   bool check_machine = true;
 };
 
@@ -78,88 +91,22 @@ struct zero_options {
   std::size_t reduce_buffer_bytes = std::size_t{4} << 20U;
   /// Whether transfers run beside the caller's work and the update. It never changes a result.
   bool overlap = true;
-  /// Room for units that are gathered before they are asked for. Unset: one of the largest.
+  /// Memory for units that are gathered before they are asked for. Unset: the largest unit's size.
   std::optional<std::size_t> prefetch_bytes{};
   bucket_options buckets{};
   offload_options offload{};
   memory_budget budget{};
-  /// Borrowed, for all that is kept in the device's memory; null takes the device's own.
+  /// A borrowed allocator for all that is kept in the device's memory; null takes the default.
   std::pmr::memory_resource* memory = nullptr;
 };
 
-namespace detail {
+/// All that decides a rank's memory, apart from the layout.
+struct job_shape {
+  parameter_bytes bytes{};
+  zero_stage stage{0};
+  int ranks = 1;
+  bool on_gpu = false;
+  zero_options options{};
+};
 
-inline void check_offload(const offload_options& offload, zero_stage stage) {
-  if (offload.states != tier::device && !stage.shards_states()) {
-    fail("offloading states needs ZeRO stage 1 or higher, not stage ", stage.number());
-  }
-  if (offload.weights != tier::device && !stage.shards_weights()) {
-    fail("offloading weights needs ZeRO stage 3, not stage ", stage.number());
-  }
-  if (offload.weights > offload.states) {
-    fail("weights can be offloaded only with the states; set offload.states to tier::",
-         offload.weights == tier::host ? "host" : "disk", " too");
-  }
-  if (offload.gradients != tier::device &&
-      (offload.gradients != tier::disk || offload.weights != tier::disk)) {
-    fail("gradients can be offloaded only to disk, with the weights; set both to tier::disk");
-  }
-  if (offload.chunk_size == 0 || offload.file_chunk_size == 0) {
-    fail("offload.", offload.chunk_size == 0 ? "" : "file_", "chunk_size is 0; give at least 1");
-  }
-}
-
-inline const zero_options& checked_offload(const zero_options& options, zero_stage stage) {
-  check_offload(options.offload, stage);
-  if (options.offload.states == tier::disk && options.offload.folder.empty()) {
-    fail("offloading to disk needs a folder; set offload.folder");
-  }
-  return options;  // NOLINT(bugprone-return-const-ref-from-parameter): used within the call
-}
-
-/// Ranks must agree on this, because it changes when they check on each other.
-inline std::string describe_files(const offload_options& offload) {
-  const auto line = [](const char* what, tier where) {
-    return concat(what, where == tier::disk ? " on disk\n" : " in memory\n");
-  };
-  return line("states", offload.states) + line("weights", offload.weights) +
-         line("gradients", offload.gradients);
-}
-
-/// Whether `where` is other memory than the device's.
-constexpr bool is_offloaded(tier where, bool on_gpu) {
-  return where == tier::disk || (where == tier::host && on_gpu);
-}
-
-/// Offloaded weights are never resident: the point is to keep them off the device.
-inline bucket_options buckets_for(const zero_options& options, bool on_gpu) {
-  bucket_options buckets = options.buckets;
-  if (is_offloaded(options.offload.weights, on_gpu)) {
-    buckets.largest_resident_unit = 0;
-  }
-  return buckets;
-}
-
-inline memory_use& part_of(memory_plan& plan, tier where, bool on_gpu) {
-  if (where == tier::disk || !on_gpu) {
-    return where == tier::disk ? plan.disk : plan.host;
-  }
-  return where == tier::device ? plan.device : plan.pinned;
-}
-
-/// A plan that has only these buffers.
-inline memory_plan buffers_in(tier where, bool on_gpu, std::size_t bytes) {
-  memory_plan plan;
-  part_of(plan, where, on_gpu).buffers = bytes;
-  return plan;
-}
-
-inline std::size_t checked_count(const char* name, int value) {
-  if (value < 1) {
-    fail(name, " is ", value, "; give at least 1");
-  }
-  return static_cast<std::size_t>(value);
-}
-
-}  // namespace detail
 }  // namespace shardstep

@@ -1,42 +1,56 @@
 #pragma once
 
+// The ZeRO optimizer, with its rule, precision, stage and device chosen at compile time.
+
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
+#include <memory>
+#include <span>
 #include <string>
 #include <utility>
 
-#include <shardstep/comm/communicator.hpp>
-#include <shardstep/rules/rule.hpp>
-#include <shardstep/zero/optimizer_core.hpp>
-#include <shardstep/zero/rule_summary.hpp>
-#include <shardstep/zero/shard_updater.hpp>
-#include <shardstep/zero/stage.hpp>
+#include <shardstep/zero/detail/engine/engine.hpp>
+#include <shardstep/zero/detail/update/typed_rule.hpp>
+#include <shardstep/zero/fit.hpp>
 
 namespace shardstep {
+namespace detail {
 
-/// One rank of a ZeRO optimizer: a `parameter_shard`, a `gradient_shard` and a `state_shard`, with
-/// clipping and loss scaling. The loop is the same at every stage:
+template <class Precision, class Rule, class Device>
+std::unique_ptr<engine> make_engine(layout&& model, const Rule& rule, zero_stage stage,
+                                    communicator_ref ranks, const zero_options& options,
+                                    const Device& device) {
+  std::unique_ptr<rule_ops> typed(new typed_rule<Rule, Device>(rule, Precision{}, model, device));
+  return std::make_unique<engine>(std::move(typed), std::move(model), stage, ranks,
+                                  storage_formats::of<Precision>(Rule::state_count), options,
+                                  zero_backend<Device>::ops(device));
+}
+
+}  // namespace detail
+
+/// One rank of a ZeRO optimizer: its share of the weights, gradients and states, with clipping and
+/// loss scaling. The loop is the same at every stage:
 ///
 ///   for each unit, forwards:   gather
 ///   for each unit, backwards:  gather, gradients, reduce
 ///   step
 ///
-/// It borrows the communicator, and belongs to one thread at a time. Its other members are those
-/// of `detail::optimizer_core`.
+/// Every rank must call the members marked "Collective" in the same order, with the same arguments.
+/// Ranks that do not get a `communication_error`, before any update. A call that is refused with
+/// `usage_error` changes nothing.
+///
+/// It borrows the communicator, and belongs to one thread at a time. Handles stay valid if it
+/// moves.
 template <update_rule Rule, precision_policy Precision, detail::stage_policy Stage,
           compute_device Device = cpu<>>
-class sharded_optimizer final : public detail::core_for<Precision, Device> {
-  using core = detail::core_for<Precision, Device>;
-  using updater = detail::shard_updater<Rule, Device>;
-  using stored = detail::precision_for_states<Precision, Rule::state_count>;
-
-  static constexpr parameter_bytes bytes = parameter_bytes::of<Rule, Precision>();
-
+class sharded_optimizer final {
  public:
+  using weights_view = unit_view<const typename Precision::working>;
+  using gradients_view = unit_view<typename Precision::gradient>;
+
   /// Collective. Allocates all that the optimizer will use, or throws `resource_error` on every
-  /// rank, before any has allocated, if that does not fit.
+  /// rank, before any has allocated, if that does not fit. The weights have no values yet.
   sharded_optimizer(shardstep::layout model, const Rule& rule, communicator_ref ranks,
                     const zero_options& options = {}, const Device& device = {})
     requires std::default_initializable<Stage>
@@ -45,74 +59,106 @@ class sharded_optimizer final : public detail::core_for<Precision, Device> {
   /// The same, with the stage as a value.
   sharded_optimizer(shardstep::layout model, const Rule& rule, Stage stage, communicator_ref ranks,
                     const zero_options& options = {}, const Device& device = {})
-      : sharded_optimizer(core::admit(std::move(model), detail::describe_rule(rule), bytes, stage,
-                                      ranks, options),
-                          rule, options, device) {
-    if (const std::string failure = detail::first_text(ranks, ""); !failure.empty()) {
-      throw resource_error(failure);
-    }
+      : engine_(
+            detail::make_engine<Precision>(std::move(model), rule, stage, ranks, options, device)),
+        device_(device.shared_by(ranks.ranks_in_process())) {}
+
+  /// Collective. Sets every weight: `fill(tensor, first, values)` must set the elements of `tensor`
+  /// from index `first` on. Each element is asked for on one rank only, a bounded range at a time,
+  /// so no rank ever holds the whole model. If `fill` throws on any rank, this throws on all, and
+  /// the weights have no values until it is called again. States and the step count stay as they
+  /// are.
+  template <detail::weight_filler Fill>
+  void initialize(Fill fill) {
+    engine_->initialize(fill);
   }
 
-  /// The hyperparameters of the steps to come. Every rank sets the same ones.
-  [[nodiscard]] const Rule& rule() const { return rule_; }
-  void set_rule(const Rule& rule) {
-    detail::check_rule(rule, largest_factors_);
-    detail::check_moment_blocks<Precision>(rule);
-    rule_ = rule;
+  /// Collective. The whole weights of a unit, until the handle is released or destroyed. Throws,
+  /// and never waits, if `max_gathered_units` are held already.
+  weights_view gather(unit_id unit) { return weights_view(engine_->gather(unit)); }
+
+  /// Memory for one micro-batch's gradients of a unit, which are of the loss times `loss_scale()`.
+  /// Keep the handle across all uses of a tied tensor. Throws if `max_open_gradients` are open.
+  gradients_view gradients(unit_id unit, gradient_start start = gradient_start::zero) {
+    return gradients_view(engine_->open_gradients(unit, start));
   }
 
-  [[nodiscard]] double lr() const override { return rule_.lr; }
-  void set_lr(double lr) override {
-    Rule changed = rule_;
-    changed.lr = lr;
-    set_rule(changed);
+  /// Collective. Averages the gradients over the ranks and adds them to this step's. It releases
+  /// the handle, unless the call is refused.
+  void reduce(gradients_view&& gradients) {
+    engine_->reduce(lease_of(gradients));
+    gradients_view(std::move(gradients)).release();
   }
 
-  [[nodiscard]] std::string file_io() const override { return updater_.file_io(); }
+  /// Collective. Unscales, clips and applies the gradients, or skips them if any is not finite.
+  /// Either way they are used up. No handle may be held. Throws `loss_scale_error` on overflow at
+  /// the minimum scale.
+  step_report step(step_options options = {}) { return engine_->step(options); }
+
+  /// Collective. Forgets the gradients since the last step, as after a failed backward pass.
+  void discard_gradients() { engine_->discard_gradients(); }
+
+  /// Collective. Gives every rank a tensor's full-precision values from index `first` on.
+  void read(tensor_id tensor, std::size_t first, std::span<float> values) {
+    engine_->read(tensor, first, values);
+  }
+
+  /// Collective. Sets weights from index `first` on, rounding to nearest. Every rank passes the
+  /// same values. It may stand in for `initialize`: what is never written is then zero.
+  void write(tensor_id tensor, std::size_t first, std::span<const float> values) {
+    engine_->write(tensor, first, values);
+  }
+
+  /// Collective. As `read`, for one of the rule's states, which count from 0.
+  void read_state(std::size_t state, tensor_id tensor, std::size_t first, std::span<float> values) {
+    engine_->read_state(state, tensor, first, values);
+  }
+
+  /// The hyperparameters of the steps to come. Every rank sets the same ones before it steps.
+  [[nodiscard]] const Rule& rule() const { return typed_rule().get(); }
+  void set_rule(const Rule& rule) { typed_rule().set(rule); }
+
+  /// The same for the learning rate alone.
+  [[nodiscard]] double lr() const { return rule().lr; }
+  void set_lr(double lr) { typed_rule().set_lr(lr); }
+
+  /// What the backward pass must multiply the loss by.
+  [[nodiscard]] double loss_scale() const { return engine_->control().scaler.scale(); }
+
+  /// The updates made so far. Skipped steps do not count.
+  [[nodiscard]] std::int64_t step_count() const { return engine_->control().steps; }
+
+  /// What this rank holds, which is what `plan_memory` says.
+  [[nodiscard]] memory_plan memory() const { return engine_->memory(); }
+
+  /// How the update reaches its files, such as "io_uring, direct I/O"; empty if it has none.
+  [[nodiscard]] std::string file_io() const { return engine_->file_io(); }
+
+  /// What this rank has sent, and how long it has waited.
+  [[nodiscard]] const traffic_counters& traffic() const { return engine_->traffic(); }
+
+  /// The model, and which rank owns which of its elements.
+  [[nodiscard]] const shardstep::layout& layout() const { return partition().layout(); }
+  [[nodiscard]] const shardstep::partition& partition() const { return engine_->split(); }
+
+  /// The device as this rank uses it, with its share of the threads.
+  [[nodiscard]] const Device& device() const { return device_; }
+
+  friend detail::engine& engine_of(sharded_optimizer& optimizer) { return *optimizer.engine_; }
 
  private:
-  /// A rank that cannot allocate tells the others, who are waiting in the constructor above.
-  sharded_optimizer(const detail::team& members, const Rule& rule, const zero_options& options,
-                    const Device& device) try
-      : core(members, bytes, options, device),
-        rule_(rule),
-        updater_(this->device(), members.ranks(), options, this->owned(options.offload),
-                 kernels_for(this->accumulates())) {
-    detail::require_suitable_storage<Rule, typename stored::state>();
-    for (const tensor_id tensor : this->layout().tensors()) {
-      const tensor_spec& spec = this->layout().tensor(tensor);
-      largest_factors_ = detail::larger_of(largest_factors_, {spec.lr_factor, spec.decay_factor});
-    }
-    set_rule(rule);
-  } catch (const std::exception& failure) {
-    detail::first_text(members.ranks(),
-                       detail::concat(failure.what(), " (on rank ", members.ranks().rank(), ")"));
+  [[nodiscard]] auto& typed_rule() const {
+    return static_cast<detail::typed_rule<Rule, Device>&>(engine_->rule());
   }
 
-  static typename updater::kernels kernels_for(bool accumulates) {
-    if (accumulates) {
-      return updater::template kernels_for<typename stored::template with_gradient<float>>();
-    }
-    return updater::template kernels_for<stored>();
-  }
+  std::unique_ptr<detail::engine> engine_;
+  Device device_;
+};
 
-  void update(const step_context& context, std::size_t wave) override {
-    updater_.apply(rule_, context, wave);
-  }
-
-  [[nodiscard]] memory_plan update_memory() const override { return updater_.memory(); }
-
-  [[nodiscard]] std::uint64_t rule_checksum() const override {
-    return detail::checksum_of_rule(rule_);
-  }
-
-  [[nodiscard]] detail::rule_summary summarize_rule() const override {
-    return detail::summary_of(rule_);
-  }
-
-  Rule rule_;
-  tensor_factors largest_factors_{0.0, 0.0};
-  updater updater_;
+/// A `sharded_optimizer` or an `any_optimizer`.
+template <class Optimizer>
+concept zero_optimizer = requires(Optimizer& optimizer) {
+  { engine_of(optimizer) } -> std::same_as<detail::engine&>;
 };
 
 }  // namespace shardstep

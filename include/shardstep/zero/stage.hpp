@@ -1,5 +1,7 @@
 #pragma once
 
+// The ZeRO stage, as a value or as a policy type.
+
 #include <concepts>
 
 #include <shardstep/core/error.hpp>
@@ -17,7 +19,7 @@ class zero_stage {
 
   [[nodiscard]] constexpr int number() const { return number_; }
 
-  /// Optimizer states and master weights.
+  /// What this stage divides among the ranks. Master weights count as states.
   [[nodiscard]] constexpr bool shards_states() const { return number_ >= 1; }
   [[nodiscard]] constexpr bool shards_gradients() const { return number_ >= 2; }
   [[nodiscard]] constexpr bool shards_weights() const { return number_ >= 3; }

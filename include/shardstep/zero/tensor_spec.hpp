@@ -1,5 +1,7 @@
 #pragma once
 
+// What a layout says about one tensor.
+
 #include <algorithm>
 #include <concepts>
 #include <cstddef>

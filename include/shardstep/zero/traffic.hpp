@@ -1,5 +1,7 @@
 #pragma once
 
+// Counters of a rank's communication.
+
 #include <chrono>
 #include <cstdint>
 

@@ -1,6 +1,10 @@
 #pragma once
 
+// The handle through which a trainer reads a unit's weights and writes its gradients.
+
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -8,19 +12,30 @@
 
 #include <shardstep/core/element.hpp>
 #include <shardstep/core/error.hpp>
-#include <shardstep/zero/partition.hpp>
-#include <shardstep/zero/slot_pool.hpp>
+#include <shardstep/zero/detail/store/leases.hpp>
 
 namespace shardstep {
 
+/// What a unit's gradients hold when they are opened. `unset` saves a pass over them, for a
+/// backward pass that writes every element before it reads it.
+enum class gradient_start : std::uint8_t { zero, unset };
+
+/// What a step's gradients came to. It is the same on every rank.
+struct gradient_summary {
+  /// The global L2 norm of the gradients as they are stored, loss scale included.
+  double norm = 0.0;
+  /// The first tensor with a NaN or an infinity, if there is one.
+  std::optional<tensor_id> non_finite_tensor{};
+};
+
 /// The whole tensors of one unit: its weights if `T` is const, else its gradients. The spans it
 /// gives start on 64-byte boundaries, and are valid until it is released, reduced or destroyed.
+/// After that, or once its optimizer is gone, its members throw `usage_error`.
 template <class T>
   requires element_type<std::remove_const_t<T>>
 class [[nodiscard]] unit_view {
  public:
-  unit_view(detail::slot_pool::ticket slot, T* trained, T* frozen)
-      : slot_(std::move(slot)), trained_(trained), frozen_(frozen) {}
+  explicit unit_view(detail::lease_ptr held) : lease_(std::move(held)) {}
 
   unit_view(unit_view&&) noexcept = default;
   unit_view& operator=(unit_view&&) noexcept = default;
@@ -28,11 +43,11 @@ class [[nodiscard]] unit_view {
   unit_view& operator=(const unit_view&) = delete;
   ~unit_view() = default;
 
+  /// The unit that it shows, and the number of its tensors.
   [[nodiscard]] unit_id unit() const { return live().unit; }
-
-  /// The number of tensors.
   [[nodiscard]] std::size_t size() const { return spec().tensors.size(); }
 
+  /// A tensor by its id. Throws if it is in another unit, or for the gradient of a frozen tensor.
   [[nodiscard]] std::span<T> operator[](tensor_id id) const& {
     const tensor_spec& tensor = model().tensor(id);
     if (model().unit_of(id) != unit()) {
@@ -42,11 +57,11 @@ class [[nodiscard]] unit_view {
     if (tensor.frozen && !std::is_const_v<T>) {
       detail::fail("tensor '", tensor.name, "' is frozen and has no gradient; skip it");
     }
-    const std::size_t offset = placement_of(live().split).offset_in_unit(id);
-    return {(tensor.frozen ? frozen_ : trained_) + offset, tensor.size()};
+    const std::size_t position = index_of(id) - index_of(spec().tensors.front());
+    return {reinterpret_cast<T*>(live().tensors[position]), tensor.size()};
   }
 
-  /// By position in the list that was given to `layout::add_unit`.
+  /// A tensor by its position in the list that was given to `layout::add_unit`.
   [[nodiscard]] std::span<T> operator[](std::size_t position) const& {
     if (position >= size()) {
       detail::fail("unit '", spec().name, "' has ", size(), " tensors, so none at ", position);
@@ -54,6 +69,7 @@ class [[nodiscard]] unit_view {
     return (*this)[spec().tensors[position]];
   }
 
+  /// A tensor by its name.
   [[nodiscard]] std::span<T> operator[](std::string_view name) const& {
     return (*this)[model().find_tensor(name)];
   }
@@ -63,26 +79,24 @@ class [[nodiscard]] unit_view {
   void operator[](Key) const&& = delete;  // Keep the handle in a variable.
 
   /// Gives the buffer back before the end of the scope.
-  void release() { slot_.reset(); }
+  void release() { lease_.reset(); }
 
-  friend const detail::slot_pool::slot& slot_of(const unit_view& view) { return view.live(); }
+  friend const detail::lease& lease_of(const unit_view& view) { return view.live(); }
 
  private:
-  [[nodiscard]] const detail::slot_pool::slot& live() const {
-    if (!slot_) {
+  [[nodiscard]] const detail::lease& live() const {
+    if (!lease_) {
       detail::fail("this handle was already released, reduced or moved from; ask for a new one");
     }
-    if (slot_->orphaned) {
+    if (lease_->orphaned) {
       detail::fail("this handle has outlived its optimizer; release handles first");
     }
-    return *slot_;
+    return *lease_;
   }
   [[nodiscard]] const layout& model() const { return live().split.layout(); }
   [[nodiscard]] const unit_spec& spec() const { return model().unit(unit()); }
 
-  detail::slot_pool::ticket slot_;
-  T* trained_;
-  T* frozen_;
+  detail::lease_ptr lease_;
 };
 
 }  // namespace shardstep

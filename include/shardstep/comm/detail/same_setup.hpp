@@ -1,28 +1,21 @@
 #pragma once
 
+// Collectives on short texts, with which ranks compare their settings and share their errors.
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 
 #include <shardstep/comm/communicator.hpp>
+#include <shardstep/core/checksum.hpp>
 #include <shardstep/core/error.hpp>
 
 namespace shardstep::detail {
 
-/// FNV-1a, to notice ranks that differ by mistake. Unlike std::hash, it is the same in every build.
-inline std::uint64_t checksum(std::span<const std::byte> bytes,
-                              std::uint64_t sum = 0xcbf2'9ce4'8422'2325U) {
-  for (const std::byte byte : bytes) {
-    sum = (sum ^ std::to_integer<std::uint64_t>(byte)) * 0x0100'0000'01b3U;
-  }
-  return sum;
-}
-
-/// Collective. The text of the first rank whose text is not empty.
-inline std::string first_text(communicator_ref ranks, std::string mine) {
+/// Collective. Gives every rank the text of the first rank whose text is not empty.
+inline std::string broadcast_first_nonempty(communicator_ref ranks, std::string mine) {
   const auto lengths = gather_values(ranks, mine.size());
   const auto first =
       std::find_if(lengths.begin(), lengths.end(), [](std::size_t length) { return length > 0; });
@@ -39,8 +32,7 @@ inline void require_same_setup(communicator_ref ranks, const std::string& setup)
     std::uint64_t checksum;
     std::uint64_t length;
   };
-  const auto all =
-      gather_values(ranks, summary{checksum(as_bytes(std::span{setup})), setup.size()});
+  const auto all = gather_values(ranks, summary{checksum(setup), setup.size()});
   const auto odd = std::find_if(all.begin(), all.end(),
                                 [&](const summary& s) { return s.checksum != all[0].checksum; });
   if (odd == all.end()) {

@@ -12,6 +12,7 @@
 #include <shardstep/deepspeed/detail/entry.hpp>
 #include <shardstep/deepspeed/detail/optimizer_keys.hpp>
 #include <shardstep/storage/parameter_bytes.hpp>
+#include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
 
 namespace shardstep::detail::configs {

@@ -23,8 +23,7 @@
 #include <shardstep/detail/file/folders.hpp>
 #include <shardstep/io/detail/manifest.hpp>
 
-namespace shardstep {
-namespace detail {
+namespace shardstep::detail {
 
 inline constexpr std::string_view draft_suffix = ".partial";
 
@@ -205,18 +204,4 @@ class checkpoint_draft {
   std::string path_;
 };
 
-}  // namespace detail
-
-/// The checkpoints in a folder, the latest first, without verifying them. Not collective.
-[[nodiscard]] inline std::vector<std::filesystem::path> list_checkpoints(
-    const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> paths;
-  for (const auto& listed : detail::checkpoints_in(detail::normal_path(folder))) {
-    if (!listed.is_draft && detail::is_checkpoint(listed.path)) {
-      paths.emplace_back(listed.path);
-    }
-  }
-  return paths;
-}
-
-}  // namespace shardstep
+}  // namespace shardstep::detail

@@ -16,16 +16,14 @@
 #include <shardstep/io/detail/manifest.hpp>
 #include <shardstep/io/detail/read_plan.hpp>
 #include <shardstep/io/detail/tensor_match.hpp>
-#include <shardstep/io/detail/together.hpp>
 
 namespace shardstep::detail {
 
-/// Collective.
-inline manifest read_manifest(const team& members, const std::string& checkpoint) {
-  const std::string text =
-      text_from_first_rank(members, [&] { return read_manifest_text(checkpoint); });
+/// Collective. Rank 0 reads the text, so that every rank parses the same one.
+inline manifest read_manifest(const checkpoint_access& state, const std::string& checkpoint) {
+  const std::string text = state.from_first_rank([&] { return read_manifest_text(checkpoint); });
   manifest saved;
-  together(members, [&] {
+  state.ranks.all_or_none([&] {
     if (!is_present(checkpoint)) {
       fail_unshared(checkpoint);
     }
@@ -59,8 +57,8 @@ inline void verify_file(const std::string& path, const stored_file& expected,
 
 /// Checks this rank's share of the files of the first `arrays` arrays. The ranks' shares cover
 /// them, whatever the number of ranks that saved.
-inline void verify_share(const team& members, const std::string& checkpoint, const manifest& saved,
-                         std::size_t arrays) {
+inline void verify_share(const checkpoint_access& state, const std::string& checkpoint,
+                         const manifest& saved, std::size_t arrays) {
   const auto for_each_file = [&](auto visit) {
     for (std::size_t part = 0; part < saved.parts; ++part) {
       for (std::size_t array = 0; array < arrays; ++array) {
@@ -70,8 +68,9 @@ inline void verify_share(const team& members, const std::string& checkpoint, con
   };
   std::size_t total = 0;
   for_each_file([&](const auto& file) { total += file.second.checksums.size(); });
-  const auto rank = static_cast<std::size_t>(members.ranks().rank());
-  const index_range share{total * rank / members.size(), total * (rank + 1) / members.size()};
+  const auto rank = state.places().rank;
+  const index_range share{total * rank / state.places().world_size,
+                          total * (rank + 1) / state.places().world_size};
 
   std::size_t first = 0;
   for_each_file([&](const auto& file) {
@@ -144,13 +143,14 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
 }
 
 /// Collective. Planning comes first: a file that changes after it is then noticed by its stamp.
-inline read_plan verified_plan(const team& members, const std::string& checkpoint,
+inline read_plan verified_plan(const checkpoint_access& state, const std::string& checkpoint,
                                const manifest& saved, const tensor_match<stored_tensor>& match,
                                std::size_t arrays) {
   read_plan plan;
-  together(members, [&] { plan = plan_share(members.split(), checkpoint, saved, match, arrays); });
-  together(members, [&] { verify_share(members, checkpoint, saved, arrays); });
-  together(members, [&] {  // That took long, and another job may be removing old checkpoints.
+  state.ranks.all_or_none(
+      [&] { plan = plan_share(state.split(), checkpoint, saved, match, arrays); });
+  state.ranks.all_or_none([&] { verify_share(state, checkpoint, saved, arrays); });
+  state.ranks.all_or_none([&] {  // That took long, and another job may be removing old checkpoints.
     for (const planned_file& planned : plan) {
       planned.require_unchanged(file_reader(planned.path));
     }

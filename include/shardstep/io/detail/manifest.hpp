@@ -20,14 +20,9 @@
 #include <shardstep/io/detail/checksums.hpp>
 #include <shardstep/io/detail/json.hpp>
 #include <shardstep/io/detail/safetensors.hpp>
-#include <shardstep/zero/optimizer_state.hpp>
+#include <shardstep/zero/detail/engine/checkpoint_access.hpp>
 
-namespace shardstep {
-
-/// Whatever else the caller needs in order to go on, such as its place in the data. UTF-8.
-using checkpoint_metadata = std::map<std::string, std::string>;
-
-namespace detail {
+namespace shardstep::detail {
 
 /// The version that is written. All from 1 up to it are read.
 inline constexpr long checkpoint_version = 2;
@@ -58,7 +53,7 @@ struct stored_file {
 struct manifest {
   rule_summary rule;
   training_progress progress;
-  checkpoint_metadata metadata;
+  std::map<std::string, std::string> metadata;
   std::size_t parts = 0;
   /// How many bytes of a file each of its checksums covers.
   std::size_t checksum_bytes = std::size_t{64} << 20U;
@@ -258,7 +253,7 @@ inline void check_consistency(const manifest& saved, const std::string& path) {
   }
 }
 
-/// It does not `check_seal`.
+/// It does not verify the checksum; call `check_seal` first.
 inline manifest parse_manifest(std::string_view text, const std::string& path) {
   manifest saved;
   const auto take_metadata = [&](std::string key, const json_view& value) {
@@ -306,5 +301,4 @@ inline std::string read_manifest_text(const std::string& checkpoint) {
   return text;
 }
 
-}  // namespace detail
-}  // namespace shardstep
+}  // namespace shardstep::detail

@@ -12,8 +12,7 @@
 
 #include <shardstep/detail/file/file_reader.hpp>
 #include <shardstep/io/detail/safetensors.hpp>
-#include <shardstep/io/detail/together.hpp>
-#include <shardstep/zero/optimizer_state.hpp>
+#include <shardstep/zero/detail/engine/checkpoint_access.hpp>
 
 namespace shardstep::detail {
 
@@ -55,7 +54,7 @@ struct planned_file {
 
 using read_plan = std::vector<planned_file>;
 
-inline void read_into(optimizer_state& state, planned_file planned) {
+inline void read_into(const checkpoint_access& state, planned_file planned) {
   std::vector<planned_read>& reads = planned.reads;
   std::sort(reads.begin(), reads.end(),
             [](const planned_read& a, const planned_read& b) { return a.offset < b.offset; });
@@ -79,7 +78,7 @@ inline void read_into(optimizer_state& state, planned_file planned) {
       if (read->type == nullptr) {
         blocks.resize(moment_block::count_for(part.size()));
         file.read(offset, as_writable_bytes(std::span{blocks}), run_end);
-        state.write_own_moments(target, blocks);
+        state.states.write_blocks(target, blocks);
       } else {
         file.read(offset, buffer.bytes(part.size(), *read->type), run_end);
         state.write_own(read->array, target, buffer.decode(part.size(), *read->type));
@@ -90,16 +89,14 @@ inline void read_into(optimizer_state& state, planned_file planned) {
 }
 
 /// Collective. If this throws, the weights have no values.
-inline void carry_out(optimizer_state& state, read_plan plan) {
-  state.begin_writing();
-  together(state.members(), [&] {
+inline void execute_read_plan(const checkpoint_access& state, read_plan plan) {
+  state.overwrite([&] {
     for (planned_file& file : plan) {
       if (!file.reads.empty()) {
         read_into(state, std::move(file));
       }
     }
   });
-  state.end_writing();
 }
 
 }  // namespace shardstep::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+// Which tensors of a file are which of a layout, and how the two differ.
+
 #include <cstddef>
 #include <functional>
 #include <set>
@@ -11,17 +13,13 @@
 #include <shardstep/io/detail/safetensors.hpp>
 #include <shardstep/zero/layout.hpp>
 
-namespace shardstep {
-
-/// Gives a tensor's name in a file from its name in the layout. Empty: they are the same.
-using tensor_renamer = std::function<std::string(const std::string&)>;
-
-namespace detail {
+namespace shardstep::detail {
 
 /// Finds a layout's tensors among those of a file, by name. `Stored` has a `shape`.
 template <class Stored>
 struct tensor_match {
-  tensor_match(const layout& model, const by_name<Stored>& stored, const tensor_renamer& rename) {
+  tensor_match(const layout& model, const by_name<Stored>& stored,
+               const std::function<std::string(const std::string&)>& rename) {
     std::set<const void*> taken;
     for (const tensor_id tensor : model.tensors()) {
       const tensor_spec& spec = model.tensor(tensor);
@@ -76,5 +74,4 @@ struct tensor_match {
   std::vector<std::string> differences;
 };
 
-}  // namespace detail
-}  // namespace shardstep
+}  // namespace shardstep::detail

@@ -1,1 +1,10 @@
 #pragma once
+
+// All of ZeRO that `shardstep_add_kernels` compiles once.
+
+#include <shardstep/zero/detail/engine/engine.ipp>
+#include <shardstep/zero/detail/geometry/fit.ipp>
+#include <shardstep/zero/detail/geometry/partition.ipp>
+#include <shardstep/zero/detail/geometry/plan.ipp>
+
+template shardstep::detail::device_ops shardstep::detail::make_cpu_ops(const cpu<>&);

@@ -1,0 +1,189 @@
+#pragma once
+
+// Resuming: a checkpoint is found and verified in full, and only then read into the optimizer.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <shardstep/io/checkpoints.hpp>
+#include <shardstep/io/detail/checkpoint_folder.hpp>
+#include <shardstep/io/detail/checkpoint_reader.hpp>
+
+namespace shardstep {
+namespace detail {
+
+struct verified_checkpoint {
+  loaded_checkpoint report;
+  training_progress progress;
+  std::optional<double> lr;
+  read_plan plan;
+};
+
+inline tensor_match<stored_tensor> match_training(const checkpoint_access& state,
+                                                  const std::string& path, const manifest& saved) {
+  const layout& model = state.model();
+  tensor_match match(model, saved.tensors, {});
+  const rule_summary rule = state.optimizer.rule().summary();
+  if (saved.rule.name != rule.name || saved.rule.state_count != rule.state_count) {
+    match.differences.insert(
+        match.differences.begin(),
+        concat("the rule is ", excerpt(saved.rule.name), " (states: ", saved.rule.state_count,
+               ") there and ", rule.name, " (states: ", rule.state_count, ") here"));
+  }
+  for (const tensor_id tensor : model.tensors()) {
+    const auto* stored = match.found[index_of(tensor)];
+    if (stored != nullptr && stored->second.frozen != model.tensor(tensor).frozen) {
+      match.differences.push_back(concat("tensor ", in_quotes(stored->first), " is frozen only ",
+                                         stored->second.frozen ? "there" : "here"));
+    }
+  }
+  match.insist_on_all();
+  match.require_no_differences(
+      path, "Build the optimizer as it was saved, or take the weights alone with load_weights.");
+  return match;
+}
+
+/// Collective. It changes nothing.
+inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
+                                             const std::string& path) {
+  manifest saved = read_manifest(state, path);
+  // Every rank has the same manifest and layout, and so the same differences.
+  const tensor_match match = match_training(state, path, saved);
+  // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
+  read_plan plan = verified_plan(state, path, saved, match, saved.arrays());
+  loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata), {}};
+  verified_checkpoint good{std::move(report), saved.progress, {}, std::move(plan)};
+  const rule_summary rule = state.optimizer.rule().summary();
+  for (const hyperparameter& then : saved.rule.hyperparameters) {
+    for (const hyperparameter& now : rule.hyperparameters) {
+      if (then.name == now.name && now.name == "lr") {
+        good.lr = then.value;
+      } else if (then.name == now.name && then.value != now.value) {
+        good.report.warnings.push_back(concat("shardstep: '", path, "' was saved with ", now.name,
+                                              " = ", then.value, "; going on with ", now.value));
+      }
+    }
+  }
+  const auto warn_if_rounded = [&](const char* what, std::string_view then, std::string_view now) {
+    if (then != now && now != element_name<float> &&
+        (now != stored_fp24.name || then == element_name<float>)) {
+      good.report.warnings.push_back(concat("shardstep: '", path, "' has its ", what, " in ",
+                                            excerpt(std::string{then}), "; rounding them to ",
+                                            now));
+    }
+  };
+  warn_if_rounded("weights", saved.weights_type, state.exact_weights_type());
+  warn_if_rounded("states", saved.states_type, format_name(state.optimizer.formats().state));
+  return good;
+}
+
+/// Collective. It tries an older checkpoint only when a later one is damaged; any other error is
+/// thrown. It returns nothing if `folder` has no checkpoint, not even a damaged one.
+inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access& state,
+                                                        const std::string& folder) {
+  const std::string candidates = state.from_first_rank([&] {
+    std::string paths;
+    for (const listed_checkpoint& listed : checkpoints_in(folder)) {
+      paths += listed.is_draft ? "" : listed.path + '\0';
+    }
+    const bool is_one = is_checkpoint(folder) ||
+                        is_present(path_in(folder, part_file_name(weights_array, 0))) ||
+                        is_checkpoint_name(std::filesystem::path(folder).filename().string());
+    return paths.empty() && is_one ? folder : paths;
+  });
+  std::vector<std::string> faults;
+  for (const std::string_view path : split(candidates, '\0')) {
+    try {
+      verified_checkpoint good = verify_checkpoint(state, std::string{path});
+      for (const std::string& fault : faults) {
+        good.report.warnings.push_back(concat(fault, ". Falling back to '", path, "'."));
+      }
+      return good;
+    } catch (const damaged_file_error& fault) {
+      faults.emplace_back(fault.what());
+    }
+  }
+  if (!faults.empty()) {
+    fail<damaged_file_error>("every checkpoint in '", folder, "' is damaged (", faults.size(),
+                             " in all); to start again, move them away. The latest gave:\n",
+                             faults.front());
+  }
+  return std::nullopt;
+}
+
+/// Collective. Loads whatever `verify` gives, if that is anything.
+inline std::optional<loaded_checkpoint> load_verified(
+    const checkpoint_access& state, const std::string& path, std::uint64_t variant,
+    function_ref<std::optional<verified_checkpoint>()> verify) {
+  std::optional<verified_checkpoint> good;
+  const auto prepare = [&] {
+    state.ranks.all_or_none([&] {
+      require_a_path(path, "load a checkpoint");
+      state.require_no_handles("load a checkpoint");
+    });
+    good = verify();
+    if (good && good->lr) {
+      state.optimizer.rule().set_lr(*good->lr);
+    }
+    return good.has_value();
+  };
+  state.ranks.recovering_call({operation::load, 0, checksum(path, variant)}, prepare, [&] {
+    verified_checkpoint& loaded = good.value();  // NOLINT(bugprone-unchecked-optional-access)
+    execute_read_plan(state, std::move(loaded.plan));
+    state.resume(loaded.progress);
+  });
+  if (!good) {
+    return std::nullopt;
+  }
+  for (const std::string& warning : good->report.warnings) {
+    if (state.is_first_rank()) {
+      print_line(warning);
+    }
+  }
+  return std::move(good->report);
+}
+
+SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
+                                                  const std::filesystem::path& path) {
+  const checkpoint_access state(optimizer);
+  const std::string normal = normal_path(path);
+  const auto verify = [&] {
+    state.on_first_rank([&] {
+      if (type_of(normal) == std::filesystem::file_type::directory && !is_checkpoint(normal) &&
+          !checkpoints_in(normal).empty()) {
+        fail("'", normal, "' is a folder of checkpoints; name one, or use load_latest_checkpoint");
+      }
+    });
+    return verify_checkpoint(state, normal);
+  };
+  return load_verified(state, normal, 0, verify)
+      .value();  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+SHARDSTEP_DETAIL_BODY std::optional<loaded_checkpoint> load_latest_into(
+    engine& optimizer, const std::filesystem::path& folder) {
+  const checkpoint_access state(optimizer);
+  const std::string normal = normal_path(folder);
+  return load_verified(state, normal, 1, [&] { return verify_latest(state, normal); });
+}
+
+}  // namespace detail
+
+SHARDSTEP_DETAIL_BODY std::vector<std::filesystem::path> list_checkpoints(
+    const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  for (const auto& listed : detail::checkpoints_in(detail::normal_path(folder))) {
+    if (!listed.is_draft && detail::is_checkpoint(listed.path)) {
+      paths.emplace_back(listed.path);
+    }
+  }
+  return paths;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,152 @@
+#pragma once
+
+// The two streams of a store, and the kernels that run on them. See "The life of a buffer" in
+// docs/design-notes.md.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory_resource>
+#include <span>
+#include <variant>
+
+#include <shardstep/comm/communicator.hpp>
+#include <shardstep/cpu/backend.hpp>
+#include <shardstep/memory/allocation.hpp>
+#include <shardstep/system/serial_worker.hpp>
+#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/options.hpp>
+
+namespace shardstep::detail {
+
+/// The caller's own work runs on the compute stream, and a store's transfers run beside it. On a
+/// GPU both are CUDA streams. On the CPU they are the calling thread and the communicator's worker.
+enum class stream : std::uint8_t { compute, transfer };
+
+using any_span_list = std::variant<span_list<float>, span_list<bf16>, span_list<fp16>>;
+
+/// Nothing orders the two streams but `wait`, so a store states every ordering that it relies on.
+class transfer_queue {
+ public:
+  transfer_queue() = default;
+  transfer_queue(const transfer_queue&) = delete;
+  transfer_queue(transfer_queue&&) = delete;
+  transfer_queue& operator=(const transfer_queue&) = delete;
+  transfer_queue& operator=(transfer_queue&&) = delete;
+  virtual ~transfer_queue() = default;
+
+  /// Runs `work` in the order of the transfer stream. Only such work may use `ranks()`, `copy` and
+  /// the kernels on that stream. Without a worker it runs at once; on a GPU it only queues more.
+  template <class Work>
+  void submit(const Work& work) {
+    if (worker_ != nullptr) {
+      worker_->post(work);
+    } else {
+      work();
+    }
+  }
+
+  /// The communicator for the device's memory.
+  [[nodiscard]] virtual communicator_ref ranks() = 0;
+
+  /// Makes later work on `waiter` wait for all of the other stream's work so far.
+  virtual void wait(stream waiter) = 0;
+  /// Marks a point in one stream, and makes later work on the other wait for that point only.
+  virtual void record(stream where, std::size_t event) = 0;
+  virtual void wait(stream waiter, std::size_t event) = 0;
+  /// Blocks the calling thread until the transfer stream is idle, or has reached an event.
+  virtual void synchronize() = 0;
+  virtual void synchronize(std::size_t event) = 0;
+  /// Waits for both streams, for a destructor. Returns whether their memory may be freed.
+  virtual bool drain() noexcept = 0;
+
+  /// Memory that is never freed while either stream may be using it.
+  [[nodiscard]] virtual std::pmr::memory_resource* memory(tier where) = 0;
+  /// Fills such memory with zeros, which also commits its pages.
+  virtual void commit(tier where, std::span<std::byte> bytes) = 0;
+  /// On the CPU, touches arrays with the threads that a step over them would use. On a NUMA machine
+  /// that puts each page beside the thread that will update it.
+  virtual void first_touch(const span_list<std::byte>& /*arrays*/) {}
+
+  /// Takes memory and commits it.
+  [[nodiscard]] allocation<std::byte> allocate(tier where, std::size_t bytes) {
+    allocation<std::byte> made(bytes, memory(where));
+    commit(where, made.span());
+    return made;
+  }
+
+  /// Copies between any two tiers of memory: on the transfer stream, or after it and at once.
+  virtual void copy(std::span<const std::byte> from, std::span<std::byte> to) = 0;
+  virtual void copy_now(std::span<const std::byte> from, std::span<std::byte> to) = 0;
+
+  virtual void zero(stream where, std::span<std::byte> bytes) = 0;
+  /// Sets `to`, or adds to it, the mean of the arrays of its length that lie end to end in
+  /// `from`. The one at `own_index`, if there is such, is read from `own` instead. `to` has their
+  /// format or is fp32.
+  virtual void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
+                       any_span to, bool add) = 0;
+  /// Waits for the transfer stream, and then for the sum.
+  [[nodiscard]] virtual squared_norm sum_squares(const any_span_list& arrays) = 0;
+
+  /// Converts in host memory, rounding to nearest.
+  virtual void narrow(std::span<const float> from, any_span to) = 0;
+  virtual void widen(any_span from, std::span<float> to) = 0;
+
+ protected:
+  serial_worker* worker_ = nullptr;
+};
+
+/// The kernels of a queue, from the backends of its device and of its host.
+template <class Device, class Host>
+class queue_kernels : public transfer_queue {
+ public:
+  void commit(tier where, std::span<std::byte> bytes) final {
+    if (where == tier::device) {
+      zero(stream::compute, bytes);
+    } else {
+      backend<Host>::zero(host_, bytes);
+    }
+  }
+
+  void zero(stream where, std::span<std::byte> bytes) final {
+    backend<Device>::zero(on(where), bytes);
+  }
+
+  void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
+               any_span to, bool add) final {
+    if (to.bytes.empty()) {
+      return;
+    }
+    with_element(from.type, [&]<class T>(T /*element*/) {
+      const stacked_arrays<T> arrays{bytes_as<T>(from.bytes).data(), to.size(),
+                                     from.size() / to.size(), own_index,
+                                     reinterpret_cast<const T*>(own)};
+      if (to.type == format::fp32) {
+        backend<Device>::average(on(where), arrays, bytes_as<float>(to.bytes), add);
+      } else {
+        backend<Device>::average(on(where), arrays, bytes_as<T>(to.bytes), add);
+      }
+    });
+  }
+
+  void narrow(std::span<const float> from, any_span to) final {
+    with_element(to.type, [&]<class T>(T /*element*/) {
+      backend<Host>::convert(host_, from.data(), bytes_as<T>(to.bytes).data(), from.size());
+    });
+  }
+  void widen(any_span from, std::span<float> to) final {
+    with_element(from.type, [&]<class T>(T /*element*/) {
+      backend<Host>::convert(host_, bytes_as<const T>(from.bytes).data(), to.data(), to.size());
+    });
+  }
+
+ protected:
+  [[nodiscard]] const Device& on(stream where) const {
+    return where == stream::compute ? compute_ : transfer_;
+  }
+
+  Device compute_;
+  Device transfer_;
+  Host host_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,153 @@
+#pragma once
+
+// What the ranks establish before any of them allocates: that they have the same settings, and that
+// the job fits every one of them.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <shardstep/training/step_control.hpp>
+#include <shardstep/zero/detail/device/device_ops.hpp>
+#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/detail/lockstep/lockstep.hpp>
+#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/fit.hpp>
+
+namespace shardstep::detail {
+
+// Settings are compared as text, so that the error can quote the first line that differs.
+
+inline std::string describe_update(const rule_summary& rule, const step_control& control,
+                                   std::uint64_t rounding_seed) {
+  std::string text = concat("rule ", rule.name, "\n");
+  for (const auto& [name, value] : rule.hyperparameters) {
+    text += concat(name, " = ", value, "\n");
+  }
+  const loss_scaling scaling = control.scaler.settings();
+  return text + concat("max_grad_norm = ", control.max_grad_norm,
+                       "\nrounding_seed = ", rounding_seed, "\n",
+                       scaling.dynamic ? "dynamic" : "fixed", " loss scale ", scaling.initial,
+                       " (window ", scaling.window, ", hysteresis ", scaling.hysteresis,
+                       scaling.consecutive_hysteresis ? " in a row" : "", ", minimum ",
+                       scaling.minimum, ")\n");
+}
+
+inline std::string describe_stores(stores held, const storage_formats& formats,
+                                   const zero_options& options) {
+  std::string text =
+      concat("max_micro_batches = ", held == stores::states ? 0 : options.max_micro_batches, "\n");
+  if (includes(held, stores::weights)) {
+    text += concat(format_name(formats.working), " weights\n", formats.bytes.master,
+                   " more bytes for each weight\nmax_gathered_units = ", options.max_gathered_units,
+                   "\noverlap ", options.overlap ? "on" : "off", "\nprefetch_bytes = ",
+                   options.prefetch_bytes ? concat(*options.prefetch_bytes) : "unset", "\n");
+  }
+  if (includes(held, stores::gradients)) {
+    text += concat(format_name(formats.gradient),
+                   " gradients\nmax_open_gradients = ", options.max_open_gradients,
+                   "\nreduce_buffer_bytes = ", options.reduce_buffer_bytes, "\n");
+  }
+  if (includes(held, stores::states)) {
+    text += concat(formats.bytes.state_count, " states in ", format_name(formats.state), "\n");
+  }
+  // Files change when the ranks check on each other.
+  const auto place = [](tier where) { return where == tier::disk ? " on disk\n" : " in memory\n"; };
+  return text + concat("states", place(options.offload.states), "weights",
+                       place(options.offload.weights), "gradients",
+                       place(options.offload.gradients));
+}
+
+inline std::string describe_placement(const placement& places) {
+  std::string text = concat("ZeRO stage ", places.stage.number(),
+                            "\nlargest_resident_unit = ", places.options.largest_resident_unit,
+                            "\nresident_total = ", places.options.resident_total,
+                            "\nupdate_wave = ", places.options.update_wave, "\n");
+  for (const unit_id unit : places.model.units()) {
+    text += concat("unit '", places.model.unit(unit).name, "'\n");
+    for (const tensor_id tensor : places.model.unit(unit).tensors) {
+      const tensor_spec& spec = places.model.tensor(tensor);
+      text += concat(spec.frozen ? "frozen " : "", "tensor '", spec.name, "' ", spec.shape.text(),
+                     " with factors ", spec.lr_factor, " and ", spec.decay_factor, "\n");
+    }
+  }
+  return text;
+}
+
+/// It is the same in every container on a host, and different on any other.
+inline std::string host_id() {
+  const std::string id = read_text("/proc/sys/kernel/random/boot_id");
+  return id.empty() ? host_name() : id;
+}
+
+/// Collective. Sets how many ranks share each limit.
+inline void count_sharers(communicator_ref ranks, const std::string& host,
+                          std::vector<memory_limit>& limits) {
+  const std::vector<std::size_t> counts = gather_values(ranks, limits.size());
+  std::vector<std::uint64_t> mine(*std::max_element(counts.begin(), counts.end()));
+  for (std::size_t i = 0; i < limits.size(); ++i) {
+    mine[i] = checksum(limits[i].scope, checksum(host));
+  }
+  std::vector<std::uint64_t> all(mine.size() * counts.size());
+  ranks.all_gather(as_bytes(std::span{mine}), as_writable_bytes(std::span{all}));
+  for (std::size_t i = 0; i < limits.size(); ++i) {
+    const auto in = [&](const auto& scopes) {
+      return static_cast<std::size_t>(std::count(scopes.begin(), scopes.end(), mine[i]));
+    };
+    // A cgroup that is mounted twice is listed twice.
+    limits[i].ranks = in(all) / in(mine);
+  }
+}
+
+/// This rank's limits. `gpu` is its GPU's free memory, if it has one.
+inline machine survey(const job_shape& job, const std::optional<memory_limit>& gpu) {
+  const memory_budget& budget = job.options.budget;
+  machine here;
+  if (job.options.offload.states == tier::disk) {
+    folder_limits folder = current_folder_limits(job.options.offload.folder);
+    here = {budget.check_machine ? std::move(folder.limits) : here.limits, folder.in_memory};
+  }
+  if (budget.check_machine) {
+    const std::vector<memory_limit> memory = current_memory_limits();
+    here.limits.insert(here.limits.end(), memory.begin(), memory.end());
+    // The caller's own pool may hold all of the GPU's memory already.
+    if (gpu && job.options.memory == nullptr) {
+      here.limits.push_back(*gpu);
+    }
+  }
+  if (budget.host) {
+    here.limits.push_back({resource::memory, "the memory budget", *budget.host, 1, "budget"});
+  }
+  if (budget.gpu && gpu) {
+    here.limits.push_back(
+        {resource::gpu_memory, "the GPU budget", *budget.gpu, 1, "budget of " + gpu->scope});
+  }
+  return here;
+}
+
+/// Collective. Throws the same `resource_error` on every rank unless the job fits on each. No rank
+/// returns, and starts to allocate, before all have looked at their limits.
+inline void require_fit(lockstep& ranks, const layout& model, const job_shape& job,
+                        const device_ops& device) {
+  machine here;
+  ranks.all_or_none([&] {
+    try {
+      here = survey(job, device.is_gpu() ? std::optional{device.free_gpu_memory()} : std::nullopt);
+    } catch (const error& cause) {
+      throw resource_error(cause.what());
+    }
+  });
+  ranks.communicate([&] { count_sharers(ranks.ranks(), host_id(), here.limits); });
+  ranks.all_or_none([&] {
+    if (const auto problem = why_it_does_not_fit(model, job, here)) {
+      fail<resource_error>(*problem);
+    }
+  });
+}
+
+}  // namespace shardstep::detail

@@ -1,0 +1,134 @@
+#pragma once
+
+// What checkpoints and weight files need of an engine, beyond its public members.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <shardstep/zero/detail/engine/engine.hpp>
+#include <shardstep/zero/detail/store/gradient_store.hpp>
+#include <shardstep/zero/detail/store/state_store.hpp>
+#include <shardstep/zero/detail/store/weight_store.hpp>
+
+namespace shardstep::detail {
+
+/// A tensor's arrays are numbered: its full-precision weights, then each of the rule's states.
+inline constexpr std::size_t weights_array = 0;
+
+struct training_progress {
+  std::int64_t steps = 0;
+  std::uint64_t rounding_seed = 0;
+  /// Empty if the loss scale is fixed.
+  std::optional<loss_scaler_state> scaler{};
+};
+
+inline void require_a_path(const std::string& path, const char* action) {
+  if (path.empty()) {
+    fail("cannot ", action, ": the path is empty; give one, such as \".\"");
+  }
+}
+
+class checkpoint_access {
+ public:
+  /// Orders what follows after all earlier work, on every thread and stream.
+  explicit checkpoint_access(engine& borrowed)
+      : optimizer(borrowed),
+        ranks(*borrowed.lockstep_),
+        weights(*borrowed.weights_),
+        gradients(*borrowed.gradients_),
+        states(*borrowed.states_) {
+    weights.queue->wait(stream::compute);
+    gradients.queue->wait(stream::compute);
+    weights.queue->wait(stream::transfer);
+    states.queue->wait(stream::transfer);
+  }
+
+  [[nodiscard]] const partition& split() const { return optimizer.split(); }
+  [[nodiscard]] const layout& model() const { return split().layout(); }
+  [[nodiscard]] const placement& places() const { return placement_of(split()); }
+  [[nodiscard]] bool is_first_rank() const { return split().rank() == 0; }
+
+  /// Collective. As `lockstep::all_or_none`, but only rank 0 works.
+  void on_first_rank(function_ref<void()> work) const {
+    ranks.all_or_none([&] { is_first_rank() ? work() : void(); });
+  }
+
+  /// Collective. The same, and every rank gets the text that `work` returns.
+  [[nodiscard]] std::string from_first_rank(function_ref<std::string()> work) const {
+    std::string text;
+    on_first_rank([&] { text = work(); });
+    ranks.communicate([&] { text = broadcast_first_nonempty(ranks.ranks(), text); });
+    return text;
+  }
+
+  [[nodiscard]] training_progress progress() const {
+    const loss_scaler& scaler = optimizer.control_.scaler;
+    return {optimizer.control_.steps, optimizer.rounding_seed_,
+            scaler.settings().dynamic ? std::optional{scaler.state()} : std::nullopt};
+  }
+
+  /// The name of the narrowest type that holds the trained weights exactly.
+  [[nodiscard]] std::string_view exact_weights_type() const {
+    const storage_formats& formats = optimizer.formats();
+    if (formats.master == format::none) {
+      return format_name(formats.working);
+    }
+    return formats.master == format::remainder8 ? "fp24" : format_name(format::fp32);
+  }
+
+  /// Throws `usage_error`, which names the `action`, while the caller holds any handle.
+  void require_no_handles(const char* action) const {
+    weights.require_none_gathered(action);
+    gradients.require_none_open();
+  }
+
+  /// Gets and sets part of this rank's slice of one of a tensor's arrays. An element's states must
+  /// be written from the last to the first.
+  void read_own(std::size_t array, piece source, std::span<float> values) const {
+    array == weights_array ? weights.arrays.read(source, values)
+                           : states.read_held(array - 1, source, values);
+  }
+  void write_own(std::size_t array, piece target, std::span<const float> values) const {
+    array == weights_array ? weights.arrays.write(target, values)
+                           : states.write_held(array - 1, target, values);
+  }
+
+  /// Collective. Runs `write_own_slices` on every rank or none, and makes what it wrote durable. If
+  /// this throws, the weights have no values.
+  void overwrite(function_ref<void()> write_own_slices) const {
+    weights.overwrite([&] {
+      ranks.all_or_none(write_own_slices);
+      weights.arrays.for_each_copy([](const shard_array& array) { array.sync(); });
+      for (const shard_array& array : states.arrays) {
+        array.sync();
+      }
+    });
+  }
+
+  /// Collective. Goes on from loaded weights and states, and forgets any step that was under way.
+  void resume(const training_progress& from) const {
+    states.replicate();
+    gradients.clear();
+    weights.restart();
+    step_control& control = optimizer.control_;
+    control.steps = from.steps;
+    control.scaler = loss_scaler(control.scaler.settings());
+    if (from.scaler) {
+      control.scaler.restore(*from.scaler);
+    }
+    optimizer.rounding_seed_ = from.rounding_seed;
+  }
+
+  engine& optimizer;
+  lockstep& ranks;
+  weight_store& weights;
+  gradient_store& gradients;
+  state_store& states;
+};
+
+}  // namespace shardstep::detail

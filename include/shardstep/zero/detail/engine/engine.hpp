@@ -1,0 +1,108 @@
+#pragma once
+
+// The one class behind every optimizer and container. It is no template, so it can be compiled
+// once. The public classes document its members, and add the types that it has erased.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include <shardstep/comm/communicator.hpp>
+#include <shardstep/core/function_ref.hpp>
+#include <shardstep/training/step_control.hpp>
+#include <shardstep/zero/detail/device/device_ops.hpp>
+#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/memory_plan.hpp>
+#include <shardstep/zero/traffic.hpp>
+#include <shardstep/zero/unit_view.hpp>
+
+namespace shardstep::detail {
+
+class array_table;
+class lockstep;
+class weight_store;
+class gradient_store;
+class state_store;
+class updater;
+
+/// `fill(tensor, first, values)` sets the elements of `tensor` from index `first` on.
+template <class Fill>
+concept weight_filler = std::invocable<Fill&, tensor_id, std::size_t, std::span<float>>;
+
+/// An array from which a container hands out its pieces.
+enum class owned_array : std::uint8_t { working, updated, master, gradient, accumulated, state };
+
+/// It never moves, so its parts refer to each other, and queued work refers to them.
+class engine {
+ public:
+  /// An optimizer. Collective.
+  engine(std::unique_ptr<rule_ops> rule, layout&& model, zero_stage stage, communicator_ref ranks,
+         const storage_formats& formats, const zero_options& options, const device_ops& device);
+  /// A container, which may use only the members that concern its one store. Collective.
+  engine(stores held, const partition& split, communicator_ref ranks,
+         const storage_formats& formats, const zero_options& options, const device_ops& device);
+
+  engine(const engine&) = delete;
+  engine& operator=(const engine&) = delete;
+  ~engine();
+
+  void initialize(function_ref<void(tensor_id, std::size_t, std::span<float>)> fill);
+  [[nodiscard]] lease_ptr gather(unit_id unit);
+  void read(tensor_id tensor, std::size_t first, std::span<float> values);
+  void write(tensor_id tensor, std::size_t first, std::span<const float> values);
+  void read_state(std::size_t state, tensor_id tensor, std::size_t first, std::span<float> values);
+
+  [[nodiscard]] lease_ptr open_gradients(unit_id unit, gradient_start start);
+  void reduce(const lease& gradients);
+  step_report step(step_options options);
+  void discard_gradients();
+
+  // The parts of a step, for containers.
+  void require_updatable() const;
+  void require_finishable() const;
+  void require_none_open() const;
+  gradient_summary finish_gradients();
+  void clear_gradients();
+  void publish();
+  [[nodiscard]] std::span<std::byte> owned(owned_array array, piece mine,
+                                           std::size_t state = 0) const;
+
+  [[nodiscard]] rule_ops& rule() const { return *rule_; }
+  [[nodiscard]] const step_control& control() const { return control_; }
+  [[nodiscard]] const partition& split() const { return split_; }
+  [[nodiscard]] const storage_formats& formats() const { return formats_; }
+  [[nodiscard]] memory_plan memory() const { return memory_; }
+  [[nodiscard]] const traffic_counters& traffic() const;
+  [[nodiscard]] std::string file_io() const;
+
+ private:
+  friend class checkpoint_access;
+
+  void build(stores held, communicator_ref ranks, const zero_options& options,
+             const device_ops& device);
+  void allocate(const array_table& table, stores held, const device_ops& device);
+  [[nodiscard]] step_report report_of(const step_decision& decision,
+                                      const gradient_summary& gradients) const;
+
+  std::unique_ptr<rule_ops> rule_;
+  storage_formats formats_;
+  step_control control_;
+  std::uint64_t rounding_seed_ = 0;
+  partition split_;
+  memory_plan memory_;
+  std::unique_ptr<lockstep> lockstep_;
+  std::unique_ptr<weight_store> weights_;
+  std::unique_ptr<gradient_store> gradients_;
+  std::unique_ptr<state_store> states_;
+  std::unique_ptr<updater> updater_;
+};
+
+}  // namespace shardstep::detail
+
+#if !defined(SHARDSTEP_DETAIL_COMPILED_ZERO)
+#include <shardstep/zero/detail/engine/engine.ipp>
+#endif

@@ -1,0 +1,282 @@
+#pragma once
+
+// Each collective member has the same three parts: it refuses a bad call before anything is logged
+// or changed, opens a `lockstep::call`, and does its work on the stores inside that.
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/zero/detail/device/cpu_queue.ipp>
+#include <shardstep/zero/detail/engine/admission.hpp>
+#include <shardstep/zero/detail/engine/engine.hpp>
+#include <shardstep/zero/detail/store/gradient_store.hpp>
+#include <shardstep/zero/detail/store/state_store.hpp>
+#include <shardstep/zero/detail/store/weight_store.hpp>
+#include <shardstep/zero/detail/update/updater.hpp>
+
+namespace shardstep::detail {
+
+/// The elements [first, first + count) of a tensor. Throws if it does not have them.
+inline piece checked_piece(const layout& model, tensor_id tensor, std::size_t first,
+                           std::size_t count) {
+  const tensor_spec& spec = model.tensor(tensor);
+  if (first > spec.size() || count > spec.size() - first) {
+    fail(count, " elements from index ", first, " do not fit in tensor '", spec.name, "' of ",
+         spec.size());
+  }
+  return {tensor, {first, first + count}};
+}
+
+inline collective_call call_on(operation what, piece part, std::uint64_t more_arguments = 0) {
+  return {what, index_of(part.tensor),
+          checksum(part.range.begin, checksum(part.range.end, more_arguments))};
+}
+
+// The step.
+
+SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
+  check_non_negative("the step", "grad_scale", options.grad_scale);
+  check_grad_scale(options.grad_scale / control_.scaler.scale());
+  require_updatable();
+  require_finishable();
+
+  const auto arguments =
+      checksum(std::bit_cast<std::uint64_t>(options.grad_scale), rule_->checksum());
+  return lockstep_->call({operation::step, 0, arguments}, [&] {
+    const gradient_summary gradients = gradients_->finish();
+    const step_decision decision =
+        control_.decide(gradients.norm, !gradients.non_finite_tensor, options.grad_scale);
+    weights_->end_passes();
+    if (!decision.skipped) {
+      const step_context context{decision.step, decision.grad_scale, rounding_seed_};
+      weights_->publish([&](std::size_t wave) { updater_->apply(context, wave); });
+    }
+    gradients_->clear();
+    return report_of(decision, gradients);
+  });
+}
+
+SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decision,
+                                                    const gradient_summary& gradients) const {
+  step_report report = decision.report();
+  if (gradients.non_finite_tensor) {
+    report.non_finite_tensor = split_.layout().tensor(*gradients.non_finite_tensor).name;
+  }
+  if (decision.scale_exhausted) {
+    fail_at_minimum_scale(concat("the gradient of '", report.non_finite_tensor, "'"), decision);
+  }
+  return report;
+}
+
+// The passes.
+
+SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
+  const std::pair<lease_ptr, bool> taken = weights_->take_lease(unit);
+  const bool held_already = taken.second;
+  return lockstep_->call({operation::gather, index_of(unit), held_already ? 1U : 0U}, [&] {
+    if (!held_already) {
+      weights_->gather(*taken.first);
+    }
+    return taken.first;
+  });
+}
+
+SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_start start) {
+  return gradients_->open(unit, start);
+}
+
+SHARDSTEP_DETAIL_BODY void engine::reduce(const lease& gradients) {
+  lockstep_->call({operation::reduce, index_of(gradients.unit), gradients_->reductions(gradients)},
+                  [&] { gradients_->reduce(gradients); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
+  gradients_->require_none_open();
+  lockstep_->call({operation::discard}, [&] { gradients_->clear(); });
+}
+
+// Reading and writing.
+
+SHARDSTEP_DETAIL_BODY void engine::initialize(
+    function_ref<void(tensor_id, std::size_t, std::span<float>)> fill) {
+  weights_->require_none_gathered("initialize");
+  lockstep_->call({operation::initialize}, [&] {
+    weights_->overwrite([&] {
+      lockstep_->all_or_none([&] { weights_->fill_own_slices(fill); }, callers_code::fill);
+    });
+  });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
+                                        std::span<float> values) {
+  const piece source = checked_piece(split_.layout(), tensor, first, values.size());
+  weights_->require_initialized("read");
+  lockstep_->call(call_on(operation::read, source), [&] { weights_->read(source, values); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
+                                         std::span<const float> values) {
+  const piece target = checked_piece(split_.layout(), tensor, first, values.size());
+  weights_->require_none_gathered("write");
+  lockstep_->call(
+      call_on(operation::write, target, split_.world_size() > 1 ? checksum(as_bytes(values)) : 0),
+      [&] { weights_->write(target, values); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tensor,
+                                              std::size_t first, std::span<float> values) {
+  const piece source = checked_piece(split_.layout(), tensor, first, values.size());
+  static_cast<void>(states_->array_of(state));
+  if (const tensor_spec& spec = split_.layout().tensor(tensor); spec.frozen) {
+    fail("tensor '", spec.name, "' is frozen and has no state");
+  }
+  lockstep_->call(call_on(operation::read_state, source, state),
+                  [&] { states_->read(state, source, values); });
+}
+
+// The parts of a step, for containers.
+
+SHARDSTEP_DETAIL_BODY void engine::require_updatable() const {
+  weights_->require_initialized("step");
+  weights_->require_none_gathered("step");
+}
+SHARDSTEP_DETAIL_BODY void engine::require_finishable() const { gradients_->require_finishable(); }
+SHARDSTEP_DETAIL_BODY void engine::require_none_open() const { gradients_->require_none_open(); }
+SHARDSTEP_DETAIL_BODY void engine::clear_gradients() { gradients_->clear(); }
+
+SHARDSTEP_DETAIL_BODY gradient_summary engine::finish_gradients() {
+  gradients_->require_finishable();
+  return lockstep_->call({operation::finish}, [&] { return gradients_->finish(); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::publish() {
+  weights_->require_none_gathered("publish");
+  lockstep_->call({operation::publish}, [&] {
+    weights_->end_passes();
+    weights_->publish([](std::size_t /*wave*/) {});
+  });
+}
+
+SHARDSTEP_DETAIL_BODY std::span<std::byte> engine::owned(owned_array array, piece mine,
+                                                         std::size_t state) const {
+  switch (array) {
+    case owned_array::working:
+      return weights_->arrays.trained.bytes_at(mine);
+    case owned_array::updated:
+      return weights_->arrays.updated().bytes_at(mine);
+    case owned_array::master:
+      return weights_->arrays.authoritative(mine.tensor).bytes_at(mine);
+    case owned_array::state:
+      return states_->array_of(state).bytes_at(mine);
+    default:
+      break;
+  }
+  const shard_array& sums = gradients_->sums.array;
+  if (sums.type() != (array == owned_array::accumulated ? format::fp32 : formats_.gradient)) {
+    fail("with max_micro_batches = ", gradients_->max_micro_batches, ", read gradients with ",
+         array == owned_array::accumulated ? "owned()" : "accumulated()");
+  }
+  return sums.bytes_at(mine);
+}
+
+SHARDSTEP_DETAIL_BODY const traffic_counters& engine::traffic() const {
+  return lockstep_->traffic();
+}
+SHARDSTEP_DETAIL_BODY std::string engine::file_io() const { return updater_->file_io(); }
+
+// Construction.
+
+SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& model,
+                                     zero_stage stage, communicator_ref ranks,
+                                     const storage_formats& formats, const zero_options& options,
+                                     const device_ops& device)
+    : rule_(std::move(rule)),
+      formats_(formats),
+      control_{options.max_grad_norm,
+               loss_scaler(options.loss_scale.value_or(
+                   formats.gradient == format::fp16 ? loss_scaling{} : loss_scaling::fixed(1.0)))},
+      rounding_seed_(options.rounding_seed),
+      split_(std::move(model), stage, ranks.rank(), ranks.size(),
+             buckets_for(options, device.is_gpu())) {
+  check_non_negative("the optimizer", "max_grad_norm", options.max_grad_norm);
+  if (split_.layout().trainable_parameters() == 0) {
+    fail("there is nothing to train: all ", split_.layout().tensors().size(),
+         " tensors of the layout are frozen or empty");
+  }
+  build(stores::all, ranks, options, device);
+}
+
+SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, communicator_ref ranks,
+                                     const storage_formats& formats, const zero_options& options,
+                                     const device_ops& device)
+    : formats_(formats), control_{0.0, loss_scaler(loss_scaling::fixed(1.0))}, split_(split) {
+  if (split.rank() != ranks.rank() || split.world_size() != ranks.size()) {
+    fail("the partition is for rank ", split.rank(), " of ", split.world_size(),
+         " but the communicator is rank ", ranks.rank(), " of ", ranks.size());
+  }
+  build(held, ranks, options, device);
+}
+
+/// The ranks check that they have the same settings, then that those fit, and only then allocate.
+SHARDSTEP_DETAIL_BODY void engine::build(stores held, communicator_ref ranks,
+                                         const zero_options& options, const device_ops& device) {
+  const placement& places = placement_of(split_);
+  const std::string update =
+      rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
+  lockstep_ = std::make_unique<lockstep>(
+      places.model, ranks,
+      update + describe_stores(held, formats_, options) + describe_placement(places),
+      options.offload.states == tier::disk);
+
+  check_offload_to_run(options.offload, places.stage);
+  const job_shape job{formats_.bytes, places.stage, ranks.size(), device.is_gpu(), options};
+  const array_table table(places, job, held);
+  memory_ = table.plan();
+  if (held == stores::all) {
+    require_fit(*lockstep_, places.model, job, device);
+  }
+  lockstep_->all_or_none([&] { allocate(table, held, device); }, callers_code::allocator);
+}
+
+SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores held,
+                                            const device_ops& device) {
+  if (includes(held, stores::weights)) {
+    weights_ = std::make_unique<weight_store>(split_, table, formats_, *lockstep_, device);
+  }
+  if (includes(held, stores::gradients)) {
+    gradients_ = std::make_unique<gradient_store>(split_, table, formats_, *lockstep_, device);
+  }
+  if (includes(held, stores::states)) {
+    states_ = std::make_unique<state_store>(table, formats_, *lockstep_, device);
+  }
+  if (held == stores::all) {
+    const weight_arrays& weights = weights_->arrays;
+    std::vector<const shard_array*> arrays{&weights.trained, &gradients_->sums.array,
+                                           weights.master ? &*weights.master : nullptr,
+                                           weights.host_copy ? &*weights.host_copy : nullptr};
+    for (const shard_array& state : states_->arrays) {
+      arrays.push_back(&state);
+    }
+    updater_ = std::make_unique<updater>(owned_pieces(split_, table, arrays), table, *rule_,
+                                         states_->queue, lockstep_->ranks(), device);
+  }
+}
+
+/// Queued work refers to the stores, so it must end before any of them does.
+SHARDSTEP_DETAIL_BODY engine::~engine() {
+  for (const checked_queue* queue :
+       {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
+        states_ ? &states_->queue : nullptr}) {
+    if (queue != nullptr) {
+      (*queue)->drain();
+    }
+  }
+}
+
+}  // namespace shardstep::detail

@@ -1,0 +1,259 @@
+#pragma once
+
+// Every array and buffer of a rank, listed once. The plan is the sum of this table, and the engine
+// allocates from it, so the two cannot drift apart. This is arithmetic only.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <shardstep/detail/file/file_array.hpp>
+#include <shardstep/detail/file/file_ring.hpp>
+#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/geometry/option_checks.hpp>
+#include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/memory_plan.hpp>
+
+namespace shardstep::detail {
+
+enum class array_role : std::uint8_t {
+  // Arrays over the model.
+  weights,
+  frozen_weights,
+  gradients,
+  master,        // master weights or remainders
+  host_weights,  // the CPU's copy of working weights that it updates for a GPU
+  state,
+
+  // Buffers.
+  gathered_units,
+  open_gradients,
+  received_gradients,
+  staged_gradients,  // one slice on its way from or to a file
+  file_ring,
+  download_ring,  // gradients on their way to the CPU's update
+  upload_ring     // and weights on their way back
+};
+
+struct array_spec {
+  array_role role;
+  /// `tier::host` only where that is other memory than the device's.
+  tier where;
+  std::size_t bytes;
+  /// These three describe an array over the model.
+  array_width width{};
+  segment kind = segment::trained;
+  residency held = residency::own_slices;
+};
+
+/// Buffers of one size, which is in elements.
+struct buffer_set {
+  std::size_t count = 0;
+  std::size_t size = 0;
+
+  [[nodiscard]] std::size_t elements() const { return count * size; }
+};
+
+/// Three chunks are under way between a GPU and the CPU's update: down, being updated, and up.
+inline constexpr std::size_t bus_ring_depth = 3;
+
+class array_table {
+ public:
+  /// It borrows `described` and `shape`, whose offload settings have been checked.
+  array_table(const placement& described, const job_shape& shape, stores held)
+      : places(described), job(shape) {
+    if (includes(held, stores::weights)) {
+      add_weights();
+    }
+    if (includes(held, stores::gradients)) {
+      add_gradients();
+    }
+    for (std::size_t k = 0; includes(held, stores::states) && k < state_array_count(job.bytes);
+         ++k) {
+      add_array(array_role::state, offload().states, state_width(job.bytes), states_held());
+    }
+    if (held == stores::all) {
+      add_update_rings();
+    }
+  }
+
+  /// The first row with this role, or null. All rows of states are alike.
+  [[nodiscard]] const array_spec* find(array_role role) const {
+    const auto row = std::ranges::find(rows_, role, &array_spec::role);
+    return row == rows_.end() ? nullptr : &*row;
+  }
+
+  [[nodiscard]] memory_plan plan() const {
+    memory_plan sum;
+    memory_use& host = job.on_gpu ? sum.pinned : sum.host;
+    for (const array_spec& row : rows_) {
+      if (row.where == tier::disk) {
+        purpose_of(row.role, sum.disk) += file_array::file_bytes(row.bytes);
+        host.buffers += file_array::buffer_bytes(row.bytes);
+      } else {
+        purpose_of(row.role, job.on_gpu && row.where == tier::device ? sum.device : host) +=
+            row.bytes;
+      }
+    }
+    return sum;
+  }
+
+  const placement& places;
+  const job_shape& job;
+
+  /// The buffers that hold gathered units: some for the caller's handles, which fit any unit, and
+  /// some for units that are prefetched.
+  buffer_set handle_buffers;
+  buffer_set prefetch_buffers;
+  /// Whether the backward pass writes straight into the sums of a bucket that is held whole. The
+  /// gradients of every other unit are opened in one of `gradient_buffers`.
+  bool opens_in_place = false;
+  buffer_set gradient_buffers;
+  /// How many elements this rank updates, padding included, and how many at a time if offloaded.
+  std::size_t owned_elements = 0;
+  std::size_t update_chunk = 0;
+
+ private:
+  [[nodiscard]] const offload_options& offload() const { return job.options.offload; }
+
+  [[nodiscard]] residency states_held() const {
+    return job.stage.shards_states() ? residency::own_slices : residency::everything;
+  }
+  static residency held_if(bool sharded) {
+    return sharded ? residency::own_slices_and_resident : residency::everything;
+  }
+
+  static std::size_t& purpose_of(array_role role, memory_use& use) {
+    if (role <= array_role::gradients) {
+      return role == array_role::gradients ? use.gradients : use.weights;
+    }
+    return role <= array_role::state ? use.states : use.buffers;
+  }
+
+  void add_array(array_role role, tier where, array_width width, residency held,
+                 segment kind = segment::trained) {
+    rows_.push_back({role, is_offloaded(where, job.on_gpu) ? where : tier::device,
+                     width.bytes_for(places.held_before(kind, held, places.buckets())), width, kind,
+                     held});
+  }
+
+  void add_weights() {
+    const residency held = held_if(job.stage.shards_weights());
+    add_array(array_role::weights, offload().weights, {job.bytes.weight}, held);
+    add_array(array_role::frozen_weights, offload().weights, {job.bytes.weight}, held,
+              segment::frozen);
+    if (job.bytes.master > 0) {
+      add_array(array_role::master, offload().states, {job.bytes.master}, states_held());
+    }
+    // Without a master, a step reads the working weights. If the CPU steps while they stay on the
+    // GPU, it needs a copy of them.
+    if (!has_master(job.bytes) && job.on_gpu && offload().weights == tier::device &&
+        offload().states != tier::device) {
+      add_array(array_role::host_weights, offload().states, {job.bytes.weight}, states_held());
+    }
+    size_gather_buffers(held);
+    rows_.push_back({array_role::gathered_units, tier::device,
+                     job.bytes.weight * (handle_buffers.elements() + prefetch_buffers.elements())});
+  }
+
+  void size_gather_buffers(residency held) {
+    constexpr std::size_t deepest_prefetch = 16;
+    const zero_options& options = job.options;
+    const std::size_t budget = options.prefetch_bytes.value_or(SIZE_MAX) / job.bytes.weight;
+    std::size_t units = 0;
+    for (const unit_id unit : places.model.units()) {
+      if (is_offloaded(offload().weights, job.on_gpu) ||
+          !places.holds_whole(held, places.bucket_of(unit))) {
+        const std::size_t size = places.gathered_size(unit);
+        ++units;
+        handle_buffers.size = std::max(handle_buffers.size, size);
+        prefetch_buffers.size = std::max(prefetch_buffers.size, size <= budget ? size : 0);
+      }
+    }
+    handle_buffers.count =
+        std::min(units, checked_count("max_gathered_units", options.max_gathered_units));
+    if (options.overlap && units > 1 && prefetch_buffers.size > 0) {
+      prefetch_buffers.count =
+          options.prefetch_bytes
+              ? std::min({budget / prefetch_buffers.size, units, deepest_prefetch})
+              : 1;
+    }
+  }
+
+  void add_gradients() {
+    const bool accumulates = checked_count("max_micro_batches", job.options.max_micro_batches) > 1;
+    const bool on_disk = offload().gradients == tier::disk;
+    const std::size_t sum_width = accumulates ? sizeof(float) : job.bytes.gradient;
+    const residency held = held_if(job.stage.shards_gradients());
+    add_array(array_role::gradients, offload().gradients, {sum_width}, held);
+
+    opens_in_place = !accumulates && !on_disk;
+    for (const unit_id unit : places.model.units()) {
+      if (!opens_in_place || !places.holds_whole(held, places.bucket_of(unit))) {
+        gradient_buffers.size =
+            std::max(gradient_buffers.size, places.extent(segment::trained, unit).size());
+      }
+    }
+    // With overlap there is a spare, so that one is filled while another is still being sent.
+    const bool spare =
+        job.options.overlap && job.stage.shards_gradients() && (places.world_size > 1 || on_disk);
+    gradient_buffers.count = std::min(
+        checked_count("max_open_gradients", job.options.max_open_gradients) + (spare ? 1 : 0),
+        places.model.units().size());
+    rows_.push_back({array_role::open_gradients, tier::device,
+                     job.bytes.gradient * gradient_buffers.elements()});
+
+    // A bucket that is held whole travels as its sums, and any other as the caller's gradients.
+    std::size_t largest_slice = 0;
+    std::size_t largest_message = 0;
+    std::size_t block_bytes = 0;
+    for (std::size_t bucket = 0; bucket < places.buckets(); ++bucket) {
+      const std::size_t size = places.slice(segment::trained, bucket).size();
+      const std::size_t width = places.holds_whole(held, bucket) ? sum_width : job.bytes.gradient;
+      largest_slice = std::max(largest_slice, size);
+      largest_message = std::max(largest_message, size * width);
+      block_bytes = std::max(block_bytes, size > 0 ? block_size * width : 1);
+    }
+    // However small the limit, a round of a reduction takes at least a block from each rank.
+    const std::size_t ranks = places.world_size;
+    const std::size_t blocks =
+        std::max<std::size_t>(job.options.reduce_buffer_bytes / ranks / block_bytes, 1);
+    rows_.push_back({array_role::received_gradients, tier::device,
+                     ranks > 1 ? ranks * std::min(largest_message, blocks * block_bytes) : 0});
+    rows_.push_back(
+        {array_role::staged_gradients, tier::device, on_disk ? sum_width * largest_slice : 0});
+  }
+
+  /// An offloaded update goes a chunk at a time, through rings of buffers in host memory.
+  void add_update_rings() {
+    owned_elements = places.held_before(segment::trained, states_held(), places.buckets());
+    update_chunk =
+        round_up(std::min(std::max(owned_elements, block_size), offload().chunk_size), block_size);
+    if (offload().states == tier::disk) {
+      const std::size_t granule = std::max({file_ring::granule_of({sizeof(bf16)}),
+                                            file_ring::granule_of({job.bytes.master}),
+                                            file_ring::granule_of(state_width(job.bytes))});
+      update_chunk = file_ring::chunk_size_for(owned_elements, offload().file_chunk_size, granule);
+      std::size_t chunk_bytes = 0;
+      for (const array_spec& row : rows_) {
+        const bool streamed = row.where == tier::disk && row.kind == segment::trained;
+        chunk_bytes += streamed ? row.width.bytes_for(update_chunk) : 0;
+      }
+      rows_.push_back({array_role::file_ring, tier::host,
+                       file_ring::footprint(owned_elements, update_chunk, chunk_bytes)});
+    }
+    if (job.on_gpu && offload().states != tier::device) {
+      const std::size_t ring = std::min(owned_elements, bus_ring_depth * update_chunk);
+      const bool downloads = offload().gradients == tier::device;
+      const bool uploads = offload().weights == tier::device && has_master(job.bytes);
+      rows_.push_back({array_role::download_ring, tier::host,
+                       downloads ? find(array_role::gradients)->width.bytes_for(ring) : 0});
+      rows_.push_back({array_role::upload_ring, tier::host, uploads ? job.bytes.weight * ring : 0});
+    }
+  }
+
+  std::vector<array_spec> rows_;
+};
+
+}  // namespace shardstep::detail

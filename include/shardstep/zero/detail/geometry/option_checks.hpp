@@ -1,0 +1,62 @@
+#pragma once
+
+// Which settings can work, and what follows from them.
+
+#include <cstddef>
+
+#include <shardstep/core/error.hpp>
+#include <shardstep/zero/options.hpp>
+
+namespace shardstep::detail {
+
+inline std::size_t checked_count(const char* name, int value) {
+  if (value < 1) {
+    fail(name, " is ", value, "; give at least 1");
+  }
+  return static_cast<std::size_t>(value);
+}
+
+/// Refuses tiers that do not go with each other or with the stage.
+inline void check_offload(const offload_options& offload, zero_stage stage) {
+  if (offload.states != tier::device && !stage.shards_states()) {
+    fail("offloading states needs ZeRO stage 1 or higher, not stage ", stage.number());
+  }
+  if (offload.weights != tier::device && !stage.shards_weights()) {
+    fail("offloading weights needs ZeRO stage 3, not stage ", stage.number());
+  }
+  if (offload.weights > offload.states) {
+    fail("weights can be offloaded only with the states; set offload.states to tier::",
+         offload.weights == tier::host ? "host" : "disk", " too");
+  }
+  if (offload.gradients != tier::device &&
+      (offload.gradients != tier::disk || offload.weights != tier::disk)) {
+    fail("gradients can be offloaded only to disk, with the weights; set both to tier::disk");
+  }
+  if (offload.chunk_size == 0 || offload.file_chunk_size == 0) {
+    fail("offload.", offload.chunk_size == 0 ? "" : "file_", "chunk_size is 0; give at least 1");
+  }
+}
+
+/// The same for a job that is about to run, which unlike a plan needs a folder for its files.
+inline void check_offload_to_run(const offload_options& offload, zero_stage stage) {
+  check_offload(offload, stage);
+  if (offload.states == tier::disk && offload.folder.empty()) {
+    fail("offloading to disk needs a folder; set offload.folder");
+  }
+}
+
+/// Whether `where` is other memory than the device's.
+constexpr bool is_offloaded(tier where, bool on_gpu) {
+  return where == tier::disk || (where == tier::host && on_gpu);
+}
+
+/// Offloaded weights are never resident, since the point is to keep them off the device.
+inline bucket_options buckets_for(const zero_options& options, bool on_gpu) {
+  bucket_options buckets = options.buckets;
+  if (is_offloaded(options.offload.weights, on_gpu)) {
+    buckets.largest_resident_unit = 0;
+  }
+  return buckets;
+}
+
+}  // namespace shardstep::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+// The plan is the sum of the table from which the engine allocates.
+
+#include <shardstep/zero/detail/geometry/array_table.hpp>
+#include <shardstep/zero/partition.hpp>
+#include <shardstep/zero/plan.hpp>
+
+namespace shardstep {
+
+SHARDSTEP_DETAIL_BODY memory_plan plan_memory(const layout& model, const job_shape& job) {
+  detail::check_offload(job.options.offload, job.stage);
+  const partition split(model, job.stage, 0, job.ranks,
+                        detail::buckets_for(job.options, job.on_gpu));
+  return detail::array_table(placement_of(split), job, detail::stores::all).plan();
+}
+
+}  // namespace shardstep

@@ -1,0 +1,158 @@
+#pragma once
+
+// Compares the ranks' call logs, and says where they parted. See "The order of collectives" in
+// docs/design-notes.md.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/same_setup.hpp>
+#include <shardstep/core/function_ref.hpp>
+#include <shardstep/zero/detail/lockstep/call_log.hpp>
+#include <shardstep/zero/detail/lockstep/failure_latch.hpp>
+
+namespace shardstep::detail {
+
+/// What ranks compare.
+struct call_digest {
+  /// Tells apart optimizers that share a communicator.
+  std::uint64_t optimizer = 0;
+  call_log::summary calls;
+  /// 1 if the latest call is waiting for this comparison, and so has changed nothing yet.
+  std::uint32_t waiting = 0;
+  /// 1 if a file of this rank has failed.
+  std::uint32_t file_failed = 0;
+};
+
+/// Its members run in the communicator's order, on the caller's thread or on the transfer thread.
+class call_checker {
+ public:
+  call_checker(const layout& model, communicator_ref ranks, const call_log& log,
+               failure_latch& latch)
+      : model_(model),
+        ranks_(ranks),
+        log_(log),
+        latch_(latch),
+        digests_(static_cast<std::size_t>(ranks.size())),
+        messages_(digests_.size()) {}
+
+  /// Returns once every rank has brought the same digest, and no rank's file has failed. Otherwise
+  /// it throws on every rank.
+  void compare(call_digest mine) {
+    std::string fault = latch_.file_fault();
+    mine.file_failed = fault.empty() ? 0 : 1;
+    std::string difference;
+    guard(mine.calls.latest, [&] {
+      gather_digests(mine);
+      const auto odd = std::ranges::find_if(digests_, [&](const call_digest& its) {
+        return its.optimizer != digests_[0].optimizer || its.calls != digests_[0].calls;
+      });
+      if (std::ranges::any_of(digests_, &call_digest::file_failed)) {
+        fault = broadcast_first_nonempty(ranks_, fault);
+      } else if (odd != digests_.end()) {
+        difference = first_difference(static_cast<std::size_t>(odd - digests_.begin()));
+      }
+    });
+    if (!fault.empty()) {
+      latch_.trip(health::state_lost, std::make_exception_ptr(io_error(fault)));
+      latch_.check();
+    }
+    if (!difference.empty()) {
+      if (!nothing_changed()) {
+        disconnect(communication_error("shardstep: " + difference), difference);
+      }
+      fail<communication_error>(difference);
+    }
+  }
+
+  /// Runs `work`, which communicates for `call`. If it throws, the ranks are left at unknown
+  /// places, so this trips the latch and wakes the ranks that are waiting.
+  void guard(const collective_call& call, function_ref<void()> work) {
+    const auto in_context = [&](const error& cause) {
+      return concat(cause.what(), " (rank ", ranks_.rank(), " was ", describe(model_, call), ")");
+    };
+    latch_.check();
+    try {
+      work();
+    } catch (const failed_elsewhere& cause) {
+      latch_.trip(health::disconnected,
+                  std::make_exception_ptr(failed_elsewhere(in_context(cause))));
+    } catch (const communication_error& cause) {
+      disconnect(communication_error(in_context(cause)), cause.what());
+    } catch (...) {
+      latch_.trip(health::disconnected, std::current_exception());
+      abort_if_possible(ranks_, describe_current_exception());
+    }
+    latch_.check();
+  }
+
+ private:
+  /// Its size is odd, so that a gather of the caller's own is refused and not taken for a digest.
+  using message = std::array<std::byte, sizeof(call_digest) + 3>;
+
+  void disconnect(const communication_error& failure, std::string_view reason) {
+    latch_.trip(health::disconnected, std::make_exception_ptr(failure));
+    abort_if_possible(ranks_, reason);
+  }
+
+  void gather_digests(const call_digest& mine) {
+    message sent{};
+    std::memcpy(sent.data(), &mine, sizeof mine);
+    gather_into(ranks_, sent, messages_);
+    for (std::size_t rank = 0; rank < digests_.size(); ++rank) {
+      std::memcpy(static_cast<void*>(&digests_[rank]), messages_[rank].data(), sizeof mine);
+    }
+  }
+
+  /// Whether the ranks parted only in calls that are waiting here, so that all can go on.
+  [[nodiscard]] bool nothing_changed() const {
+    return std::ranges::all_of(digests_, [&first = digests_[0]](const call_digest& its) {
+      return its.waiting != 0 && its.optimizer == first.optimizer &&
+             its.calls.count == first.calls.count &&
+             its.calls.earlier_hash == first.calls.earlier_hash;
+    });
+  }
+
+  /// Collective. Describes the first call in which rank `odd` and rank 0 differ.
+  [[nodiscard]] std::string first_difference(std::size_t odd) const {
+    collective_call its = digests_[odd].calls.latest;
+    collective_call first = digests_[0].calls.latest;
+    if (std::ranges::all_of(
+            digests_, [&](const call_digest& d) { return d.optimizer == digests_[0].optimizer; })) {
+      const std::vector<collective_call> all_its = calls_of(odd);
+      const std::vector<collective_call> all_first = calls_of(0);
+      const auto [a, b] = std::ranges::mismatch(all_its, all_first);
+      its = a == all_its.end() ? its : *a;
+      first = b == all_first.end() ? first : *b;
+    }
+    return describe_difference(model_, odd, its, first);
+  }
+
+  /// Collective. Gives every rank the log of one.
+  [[nodiscard]] std::vector<collective_call> calls_of(std::size_t rank) const {
+    std::vector<collective_call> calls(digests_[rank].calls.count);
+    if (std::cmp_equal(rank, ranks_.rank())) {
+      std::ranges::copy(log_.first(calls.size()), calls.begin());
+    }
+    ranks_.broadcast(as_writable_bytes(std::span{calls}), static_cast<int>(rank));
+    return calls;
+  }
+
+  const layout& model_;
+  communicator_ref ranks_;
+  const call_log& log_;
+  failure_latch& latch_;
+  std::vector<call_digest> digests_;
+  std::vector<message> messages_;
+};
+
+}  // namespace shardstep::detail

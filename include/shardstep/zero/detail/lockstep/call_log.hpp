@@ -1,0 +1,183 @@
+#pragma once
+
+// The collective calls of a rank: how they are recorded, and how errors describe them.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <shardstep/core/checksum.hpp>
+#include <shardstep/core/text.hpp>
+#include <shardstep/zero/layout.hpp>
+
+namespace shardstep::detail {
+
+// 64 bits, so that a `collective_call` has no padding to send.
+enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
+  construct,
+  initialize,
+  gather,
+  reduce,
+  finish,
+  step,
+  discard,
+  publish,
+  read,
+  read_state,
+  write,
+  save,
+  load,
+  load_weights,
+  export_weights
+};
+
+/// A call that every rank must make.
+struct collective_call {
+  operation what{};
+  /// The unit or tensor, if the operation has one.
+  std::uint64_t subject = 0;
+  /// A checksum of whatever else must be the same on every rank.
+  std::uint64_t arguments = 0;
+
+  /// Whether the call waits for all ranks before it changes anything. A gather or a reduction does
+  /// not, so that it can overlap with the caller's work.
+  [[nodiscard]] bool is_blocking() const {
+    return what != operation::gather && what != operation::reduce;
+  }
+
+  friend bool operator==(const collective_call&, const collective_call&) = default;
+};
+
+/// Such as "gathering block.3".
+inline std::string describe(const layout& model, const collective_call& call) {
+  // A rank that is in another optimizer's call may name something that this layout lacks.
+  const auto unit = [&] {
+    return call.subject < model.units().size() ? model.unit(unit_id{call.subject}).name
+                                               : concat("unit ", call.subject);
+  };
+  const auto tensor = [&] {
+    return call.subject < model.tensors().size() ? model.tensor(tensor_id{call.subject}).name
+                                                 : concat("tensor ", call.subject);
+  };
+  switch (call.what) {
+    case operation::construct:
+      return "building its optimizer";
+    case operation::initialize:
+      return "initializing";
+    case operation::gather:
+      return "gathering " + unit();
+    case operation::reduce:
+      return "reducing " + unit();
+    case operation::finish:
+      return "finishing its gradients";
+    case operation::step:
+      return "stepping";
+    case operation::discard:
+      return "discarding its gradients";
+    case operation::publish:
+      return "publishing its weights";
+    case operation::read:
+      return "reading " + tensor();
+    case operation::read_state:
+      return "reading a state of " + tensor();
+    case operation::write:
+      return "writing " + tensor();
+    case operation::save:
+      return "saving a checkpoint";
+    case operation::load:
+      return "loading a checkpoint";
+    case operation::load_weights:
+      return "loading weights";
+    case operation::export_weights:
+      return "exporting its weights";
+  }
+  return "in a call of its own";
+}
+
+/// What a call's `arguments` stand for.
+inline std::string_view arguments_of(operation what) {
+  switch (what) {
+    case operation::gather:
+      return "handles still held";
+    case operation::reduce:
+      return "numbers of micro-batches behind them";
+    case operation::step:
+      return "rates, hyperparameters or grad_scale";
+    case operation::write:
+      return "ranges or values";
+    case operation::save:
+      return "folders, options or metadata (saving is collective)";
+    case operation::load:
+    case operation::load_weights:
+    case operation::export_weights:
+      return "paths or options";
+    default:
+      return "ranges";
+  }
+}
+
+/// The error for a rank whose call is not rank 0's. If the two calls are equal, they were made to
+/// different optimizers.
+inline std::string describe_difference(const layout& model, std::size_t rank,
+                                       const collective_call& its, const collective_call& first) {
+  const std::string_view advice = its.what == operation::save || first.what == operation::save
+                                      ? "; saving is collective, so every rank must save at once"
+                                      : "; every rank must make the same calls";
+  if (its.what != first.what || its.subject != first.subject) {
+    return concat("rank ", rank, " is ", describe(model, its), " while rank 0 is ",
+                  describe(model, first), advice);
+  }
+  const std::string both = concat("rank ", rank, " and rank 0 are ", describe(model, first));
+  return its == first ? concat(both, " in different optimizers", advice)
+                      : concat(both, " with different ", arguments_of(first.what),
+                               "; these must be the same on every rank");
+}
+
+/// A rank's calls since all ranks last waited for each other. Ranks compare the summaries, and
+/// need the calls themselves only to say where they parted.
+class call_log {
+ public:
+  struct summary {
+    std::uint64_t count = 0;
+    /// A checksum of all calls but the latest.
+    std::uint64_t earlier_hash = 0;
+    collective_call latest;
+
+    friend bool operator==(const summary&, const summary&) = default;
+  };
+
+  /// Whether the next call fills the log.
+  [[nodiscard]] bool nearly_full() const { return summary_.count + 1 == calls_.size(); }
+
+  void append(const collective_call& call) {
+    summary_.earlier_hash = hash_;
+    summary_.latest = call;
+    calls_[summary_.count++] = call;
+    for (const auto word : {static_cast<std::uint64_t>(call.what), call.subject, call.arguments}) {
+      hash_ = checksum(word, hash_);
+    }
+  }
+
+  /// Empties the log. The summary keeps the latest call, for error messages.
+  void clear() {
+    summary_.count = 0;
+    hash_ = 0;
+  }
+
+  [[nodiscard]] const summary& summarize() const { return summary_; }
+
+  /// The first `count` calls. Another thread may read them while more are appended.
+  [[nodiscard]] std::span<const collective_call> first(std::size_t count) const {
+    return std::span{calls_}.first(count);
+  }
+
+ private:
+  std::array<collective_call, 1024> calls_{};
+  summary summary_;
+  std::uint64_t hash_ = 0;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,93 @@
+#pragma once
+
+// A store's transfer queue, with the lockstep's checks around whatever goes through it. This is why
+// no store or exchange has to deal with failure.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include <shardstep/zero/detail/device/transfer_queue.hpp>
+#include <shardstep/zero/detail/lockstep/lockstep.hpp>
+
+namespace shardstep::detail {
+
+/// Which of the `traffic_counters` a transfer adds to.
+enum class traffic_kind : std::uint8_t { weights, gradients };
+
+class checked_queue {
+ public:
+  checked_queue(lockstep& ranks, std::unique_ptr<transfer_queue> queue)
+      : lockstep_(ranks), queue_(std::move(queue)) {}
+
+  /// The queue itself, for whatever involves neither other ranks nor files.
+  transfer_queue* operator->() const { return queue_.get(); }
+
+  /// Makes the compute stream wait for all transfers so far, or for those up to an event.
+  void await() const {
+    lockstep_.timed([&] { queue_->wait(stream::compute); });
+  }
+  void await(std::size_t event) const {
+    lockstep_.timed([&] { queue_->wait(stream::compute, event); });
+  }
+
+  /// Collective. Queues `move`, which sends `bytes` to each other rank. It may run later, on
+  /// another thread, so it must capture by value.
+  template <class Move>
+  void transfer(traffic_kind kind, std::size_t bytes, const Move& move) const {
+    traffic_counters& traffic = lockstep_.traffic_;
+    (kind == traffic_kind::weights ? traffic.weight_bytes : traffic.gradient_bytes) +=
+        bytes * static_cast<std::size_t>(lockstep_.ranks().size() - 1);
+    ++traffic.transfers;
+    const bool compares = lockstep_.has_unchecked_calls_ || lockstep_.uses_files_;
+    const call_digest mine = compares ? lockstep_.digest_to_compare(false)
+                                      : call_digest{.calls = lockstep_.log_.summarize()};
+    submit([&checker = lockstep_.checker_, compares, mine, move] {
+      if (compares) {
+        checker.compare(mine);
+      }
+      checker.guard(mine.calls.latest, move);
+    });
+  }
+
+  /// Queues `work` on this rank's files, as `transfer` does.
+  template <class Work>
+  void queue_file_work(const Work& work) const {
+    submit([&ranks = lockstep_, work] { ranks.use_files(work); });
+  }
+
+  /// Runs `work` on this rank's files now, once no queued work can be using them.
+  void use_files(function_ref<void()> work) const {
+    queue_->synchronize();
+    lockstep_.use_files(work);
+  }
+
+  /// See `lockstep::communicate`.
+  void communicate(function_ref<void(communicator_ref)> work) const {
+    lockstep_.communicate([&] { work(lockstep_.ranks()); });
+  }
+
+ private:
+  /// All ranks learn of lost state at the same point, so the communicator is still in order. That
+  /// failure therefore stays in the latch, where any other also ends the transfer thread.
+  template <class Task>
+  void submit(const Task& task) const {
+    lockstep_.timed([&] {
+      queue_->submit([&latch = lockstep_.latch_, task] {
+        try {
+          task();
+        } catch (const io_error&) {
+          if (latch.state() != health::state_lost) {
+            throw;
+          }
+        }
+      });
+    });
+  }
+
+  lockstep& lockstep_;
+  std::unique_ptr<transfer_queue> queue_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,107 @@
+#pragma once
+
+// How an exception on one rank becomes an exception on all. See "Failure" in docs/design-notes.md.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <new>
+#include <string>
+#include <string_view>
+
+#include <unistd.h>
+
+#include <shardstep/comm/communicator.hpp>
+#include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/core/error.hpp>
+
+namespace shardstep::detail {
+
+inline std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+/// Whether the exception that is being handled is an `Exception`.
+template <class Exception>
+bool is_handling() {
+  try {
+    throw;
+  } catch (const Exception&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+/// Numbers the library's error types, so that a type can be sent to another rank.
+template <class... Errors>
+struct error_kinds {
+  template <class Error>
+  static constexpr char of = [] {
+    constexpr std::array same{std::is_same_v<Error, Errors>...};
+    return static_cast<char>(std::ranges::find(same, true) - same.begin());
+  }();
+
+  /// The first kind that the exception being handled has, or else the last kind.
+  static char of_current() {
+    const std::array matches{is_handling<Errors>()...};
+    return static_cast<char>(std::find(matches.begin(), matches.end() - 1, true) - matches.begin());
+  }
+
+  static void raise(char kind, const std::string& message) {
+    ((kind == of<Errors> ? throw Errors(message) : void()), ...);
+  }
+};
+
+/// Each type stands before its base.
+using error_kind =
+    error_kinds<damaged_file_error, io_error, resource_error, usage_error, failed_elsewhere,
+                communication_error, device_error, loss_scale_error, error>;
+
+/// Code of the caller's that some work runs, and whose exceptions stay as they are on their own
+/// rank. The other ranks get a `resource_error` for the allocator's, and a `communication_error`
+/// for those of `initialize`'s fill.
+enum class callers_code : std::uint8_t { none, allocator, fill };
+
+/// A failure on this rank, made ready to be shared.
+struct local_failure {
+  /// The kind in one byte, and then the message. It is empty if nothing failed.
+  std::string report;
+  /// What this rank throws in place of the shared error, if the exception was the caller's.
+  std::exception_ptr own;
+
+  /// Describes the exception that is being handled.
+  static local_failure current(callers_code ran, communicator_ref ranks) {
+    char kind = error_kind::of_current();
+    std::string message = describe_current_exception();
+    bool keep = !is_handling<std::exception>();
+    if (ran == callers_code::fill || (ran == callers_code::allocator && !is_handling<error>())) {
+      kind = ran == callers_code::fill ? error_kind::of<failed_elsewhere>
+                                       : error_kind::of<resource_error>;
+      keep = true;
+    } else if (is_handling<std::bad_alloc>()) {
+      kind = error_kind::of<resource_error>;
+      message = "shardstep: out of memory; leave 64 MiB for each rank to use files with";
+    }
+    if (ranks.size() > 1) {
+      message += concat(" (on rank ", ranks.rank(), ") [host ", host_name(), "]");
+    }
+    return {kind + message, keep ? std::current_exception() : nullptr};
+  }
+
+  /// Throws if `first`, the report of the first rank that failed, is not empty.
+  void throw_if_any(const std::string& first) const {
+    if (own) {
+      std::rethrow_exception(own);
+    }
+    if (!first.empty()) {
+      error_kind::raise(first.front(), first.substr(1));
+    }
+  }
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,188 @@
+#pragma once
+
+// A rank's gradients through one step: each unit is opened and reduced for each micro-batch, then
+// all are finished, used and cleared.
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include <shardstep/zero/detail/device/device_ops.hpp>
+#include <shardstep/zero/detail/store/gradient_sums.hpp>
+#include <shardstep/zero/detail/store/leases.hpp>
+#include <shardstep/zero/unit_view.hpp>
+
+namespace shardstep::detail {
+
+class gradient_store {
+ public:
+  /// The queue has an event for each lease, and each lease its own buffer.
+  gradient_store(const partition& split, const array_table& table, const storage_formats& formats,
+                 lockstep& ranks, const device_ops& device)
+      : queue(ranks,
+              device.make_queue(ranks.ranks(), table.job.options, table.gradient_buffers.count)),
+        sums(table, table.job.options.max_micro_batches > 1 ? format::fp32 : formats.gradient,
+             queue),
+        max_micro_batches(static_cast<std::size_t>(table.job.options.max_micro_batches)),
+        places_(table.places),
+        type_(formats.gradient),
+        opens_in_place_(table.opens_in_place),
+        leases_(split, static_cast<std::size_t>(table.job.options.max_open_gradients),
+                table.gradient_buffers.count, table.job.options.overlap),
+        buffer_size_(table.gradient_buffers.size),
+        buffers_(queue->allocate(tier::device, table.find(array_role::open_gradients)->bytes)),
+        progress_(places_.model.units().size()) {}
+
+  // These throw `usage_error`, and are not collective.
+
+  void require_none_open() const {
+    if (!leases_.idle()) {
+      fail("the gradients of ", leases_.holders(), " are still open; reduce or release them first");
+    }
+  }
+  void require_finishable() const {
+    if (const auto open = std::ranges::find(progress_, true, &unit_progress::awaits_reduce);
+        open != progress_.end()) {
+      fail("the gradients of '", places_.model.unit(unit_id(open - progress_.begin())).name,
+           "' were opened but not reduced; reduce them, or discard this step's gradients");
+    }
+    if (!under_way()) {
+      fail("no gradients were reduced since the last step; run a backward pass first");
+    }
+  }
+
+  /// Whether any gradients have been opened since the last `clear`.
+  [[nodiscard]] bool under_way() const {
+    return std::ranges::any_of(
+        progress_, [](unit_progress unit) { return unit.reductions > 0 || unit.awaits_reduce; });
+  }
+
+  /// A lease on memory for one micro-batch's gradients of a unit. Throws if too many are open.
+  [[nodiscard]] lease_ptr open(unit_id unit, gradient_start start) {
+    const unit_spec& spec = places_.model.unit(unit);
+    lease_ptr taken = take_lease(unit, spec.name);
+    const any_span memory = memory_of(*taken);
+    if (!is_in_place(unit)) {
+      queue.await(taken->index);  // The buffer's last gradients may still be on their way.
+    }
+    if (start == gradient_start::zero) {
+      queue->zero(stream::compute, memory.bytes);
+    }
+    auto first = taken->tensors.begin();
+    for (const tensor_id tensor : spec.tensors) {
+      const bool frozen = places_.model.tensor(tensor).frozen;
+      *first++ = frozen ? nullptr : memory.subspan(places_.offset_in_unit(tensor), 0).bytes.data();
+    }
+    progress_[index_of(unit)].awaits_reduce = true;
+    return taken;
+  }
+
+  /// How many micro-batches of a leased unit have been reduced. Throws if the lease is not from
+  /// here.
+  [[nodiscard]] std::size_t reductions(const lease& open) const {
+    if (leases_.find(open.unit).get() != &open) {
+      fail("the gradients of '", open.split.layout().unit(open.unit).name,
+           "' belong to another optimizer; reduce them there");
+    }
+    return progress_[index_of(open.unit)].reductions;
+  }
+
+  /// Collective. Adds one micro-batch of a unit to its sums.
+  void reduce(const lease& open) {
+    unit_progress& progress = progress_[index_of(open.unit)];
+    if (sums.add(open.unit, memory_of(open), progress.reductions == 0)) {
+      queue->record(stream::transfer, open.index);
+    }
+    if (++progress.reductions == max_micro_batches && !places_.is_resident(open.unit)) {
+      sums.complete(places_.bucket_of(open.unit));
+    }
+    progress.awaits_reduce = false;
+  }
+
+  /// Collective. Ends the step's micro-batches, however few, and takes the norm.
+  [[nodiscard]] gradient_summary finish() {
+    if (!finished_) {
+      complete_units();
+      finished_ = true;
+    }
+    const squared_norm total = sums.global_norm();
+    return total.finite() ? gradient_summary{total.norm()}
+                          : gradient_summary{total.norm(), sums.first_non_finite()};
+  }
+
+  /// Forgets this step's gradients.
+  void clear() {
+    require_none_open();
+    if (!finished_) {
+      queue.await();  // Reductions may still be reading what the next backward pass overwrites.
+    }
+    std::ranges::fill(progress_, unit_progress{});
+    finished_ = false;
+  }
+
+  checked_queue queue;
+  gradient_sums sums;
+  std::size_t max_micro_batches;
+
+ private:
+  struct unit_progress {
+    std::size_t reductions = 0;
+    bool awaits_reduce = false;
+  };
+
+  [[nodiscard]] lease_ptr take_lease(unit_id unit, const std::string& name) {
+    if (finished_ || progress_[index_of(unit)].reductions == max_micro_batches) {
+      fail("cannot open the gradients of '", name, "' again before the step: ",
+           finished_ ? "they were finished; clear them first"
+                     : concat("max_micro_batches is ", max_micro_batches,
+                              "; raise it, or keep one handle across tied uses"));
+    }
+    if (leases_.find(unit)) {
+      fail("the gradients of '", name, "' are already open; use that handle");
+    }
+    lease_ptr taken = leases_.take(unit);
+    if (!taken) {
+      fail("cannot open the gradients of '", name, "' beside those of ", leases_.holders(),
+           "; reduce one, or raise max_open_gradients from ", leases_.limit());
+    }
+    return taken;
+  }
+
+  [[nodiscard]] bool is_in_place(unit_id unit) const {
+    return opens_in_place_ && sums.array.is_whole(places_.bucket_of(unit));
+  }
+
+  /// The padding between tensors may hold another unit's old gradients. It is sent and summed with
+  /// the rest, but neither the norm nor the update reads it.
+  [[nodiscard]] any_span memory_of(const lease& open) const {
+    if (is_in_place(open.unit)) {
+      return {type_, sums.array.held(open.unit)};
+    }
+    return any_span{type_, buffers_.span()}.subspan(
+        open.index * buffer_size_, places_.extent(segment::trained, open.unit).size());
+  }
+
+  /// A unit that was never reduced counts as zero. The resident units are exchanged together, last.
+  void complete_units() const {
+    for (const unit_id unit : places_.model.units()) {
+      const std::size_t done = progress_[index_of(unit)].reductions;
+      if (done == 0) {
+        sums.zero(unit);
+      } else if (done < max_micro_batches && !places_.is_resident(unit)) {
+        sums.complete(places_.bucket_of(unit));
+      }
+    }
+    sums.complete(resident_bucket);
+  }
+
+  const placement& places_;
+  format type_;
+  bool opens_in_place_;
+  lease_table leases_;
+  std::size_t buffer_size_;
+  allocation<std::byte> buffers_;
+  std::vector<unit_progress> progress_;
+  bool finished_ = false;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,163 @@
+#pragma once
+
+// How gradients travel from the backward pass to their sums, and the norm of those sums.
+//
+// In a bucket that is held whole, micro-batches add up locally, and the ranks exchange the sum once
+// a step. In any other, each micro-batch is exchanged at once, and only this rank's slice is kept.
+// Sums in a file pass through one staging buffer, in the order of the transfer stream.
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+
+namespace shardstep::detail {
+
+class gradient_sums {
+ public:
+  gradient_sums(const array_table& table, format type, const checked_queue& queue)
+      : array(table, array_role::gradients, type, queue),
+        places_(table.places),
+        queue_(queue),
+        exchange_(places_, queue, table.find(array_role::received_gradients)->bytes),
+        staging_(queue->allocate(tier::device, table.find(array_role::staged_gradients)->bytes)),
+        own_pieces_(array.on_disk() ? places_.buckets() : 1, empty_list()),
+        norms_(places_.world_size),
+        culprits_(places_.world_size) {
+    for (const tensor_id tensor : places_.model.tensors()) {
+      const piece mine = own_piece(tensor);
+      if (!array.on_disk()) {
+        append(own_pieces_.front(), array.bytes_at(mine));
+      } else if (!mine.range.empty()) {
+        const std::size_t bucket = places_.bucket_of(tensor);
+        const std::size_t first = array.position(mine).begin - slice_of(bucket).begin;
+        append(own_pieces_[bucket],
+               staged(slice_of(bucket)).subspan(first, mine.range.size()).bytes);
+      }
+    }
+  }
+
+  /// Takes one micro-batch's gradients of a unit. Returns whether the transfer stream reads them.
+  [[nodiscard]] bool add(unit_id unit, any_span gradients, bool first) const {
+    const std::size_t bucket = places_.bucket_of(unit);
+    if (array.is_whole(bucket) && !array.on_disk()) {
+      const any_span sum = typed(array.held(unit));
+      if (gradients.bytes.data() != sum.bytes.data()) {
+        queue_->average(stream::compute, gradients, SIZE_MAX, nullptr, sum, !first);
+      }
+      return false;
+    }
+    queue_->wait(stream::transfer);
+    const any_span sum = array.on_disk() ? staged(slice_of(bucket)) : typed(array.slice(bucket));
+    if (array.on_disk() && !first) {
+      array.load(slice_of(bucket), sum.bytes);
+    }
+    exchange_.reduce_scatter(gradients, sum, !first);
+    if (array.on_disk()) {
+      array.store(slice_of(bucket), sum.bytes);
+    }
+    return true;
+  }
+
+  /// Takes the place of `add` for a unit that had no micro-batch.
+  void zero(unit_id unit) const {
+    const index_range slice = slice_of(places_.bucket_of(unit));
+    if (array.on_disk() && !slice.empty()) {
+      queue_->submit([=, this] { queue_->zero(stream::transfer, staged(slice).bytes); });
+      array.store(slice, staged(slice).bytes);
+    } else if (!array.on_disk() && !array.held(unit).empty()) {
+      queue_->zero(stream::compute, array.held(unit));
+      queue_->wait(stream::transfer);
+    }
+  }
+
+  /// Collective. Runs once a step, after the last micro-batch of a bucket's units.
+  void complete(std::size_t bucket) const {
+    if (array.on_disk() || !array.is_whole(bucket) || array.held(bucket).empty()) {
+      return;
+    }
+    queue_->wait(stream::transfer);
+    if (places_.world_size > 1) {
+      exchange_.reduce_scatter(typed(array.held(bucket)), typed(array.slice(bucket)), false);
+      if (!places_.stage.shards_states()) {  // At stage 0 every rank updates everything.
+        exchange_.all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
+      }
+    }
+  }
+
+  /// Collective. Each rank counts its own slices, even where it holds more.
+  [[nodiscard]] squared_norm global_norm() {
+    squared_norm mine;
+    for (std::size_t batch = 0; batch < own_pieces_.size(); ++batch) {
+      if (array.on_disk()) {
+        array.load(slice_of(batch), staged(slice_of(batch)).bytes);
+      }
+      mine += queue_->sum_squares(own_pieces_[batch]);
+    }
+    exchange_.gather_values(mine, norms_);
+    squared_norm total;
+    for (const squared_norm& norm : norms_) {
+      total += norm;
+    }
+    return total;
+  }
+
+  /// Collective. The first tensor with a NaN or an infinity on any rank, which there must be.
+  [[nodiscard]] tensor_id first_non_finite() {
+    const std::vector<tensor_id>& tensors = places_.model.tensors();
+    const auto mine =
+        std::ranges::find_if(tensors, [&](tensor_id id) { return !is_finite(own_piece(id)); });
+    exchange_.gather_values(mine == tensors.end() ? tensor_id{tensors.size()} : *mine, culprits_);
+    return std::ranges::min(culprits_);
+  }
+
+  shard_array array;
+
+ private:
+  [[nodiscard]] index_range slice_of(std::size_t bucket) const {
+    return places_.slice(segment::trained, bucket);
+  }
+  [[nodiscard]] piece own_piece(tensor_id tensor) const {
+    return places_.model.tensor(tensor).frozen ? piece{tensor, {}}
+                                               : places_.piece_of(tensor, places_.rank);
+  }
+  [[nodiscard]] any_span typed(std::span<std::byte> bytes) const { return {array.type(), bytes}; }
+  [[nodiscard]] any_span staged(index_range range) const {
+    return typed(staging_.span()).subspan(0, range.size());
+  }
+
+  [[nodiscard]] any_span_list empty_list() const {
+    return with_element(array.type(),
+                        []<class T>(T /*element*/) { return any_span_list{span_list<T>{}}; });
+  }
+
+  static void append(any_span_list& list, std::span<std::byte> bytes) {
+    std::visit([&]<class T>(span_list<T>& spans) { spans.extend(bytes_as<T>(bytes)); }, list);
+  }
+
+  [[nodiscard]] bool is_finite(piece mine) const {
+    if (mine.range.empty()) {
+      return true;
+    }
+    any_span_list list = empty_list();
+    append(list, array.on_disk() ? staged(mine.range).bytes : array.bytes_at(mine));
+    if (array.on_disk()) {
+      array.load(array.position(mine), staged(mine.range).bytes);
+    }
+    return queue_->sum_squares(list).finite();
+  }
+
+  const placement& places_;
+  const checked_queue& queue_;
+  ordered_exchange exchange_;
+  allocation<std::byte> staging_;
+  /// What the norm reads, without the padding: one list, or for a file one for each bucket.
+  std::vector<any_span_list> own_pieces_;
+  std::vector<squared_norm> norms_;
+  std::vector<tensor_id> culprits_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,167 @@
+#pragma once
+
+// Decides which unit is gathered into which buffer, and when. It holds no memory of the model's.
+//
+// It predicts that a step gathers the units that the last one did, in the same order. After one
+// wrong guess it predicts nothing until the next step, which bounds what is fetched in vain. What
+// it fetches depends only on the order of the calls, and never on which handles a rank still holds,
+// so ranks that agree on their calls prefetch alike.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include <shardstep/core/function_ref.hpp>
+#include <shardstep/zero/detail/geometry/array_table.hpp>
+#include <shardstep/zero/detail/store/leases.hpp>
+
+namespace shardstep::detail {
+
+class prefetcher {
+ public:
+  /// Starts to gather a unit into a buffer.
+  using fetcher = function_ref<void(unit_id, std::size_t buffer)>;
+
+  /// It remembers the first `gathers_per_step` gathers of a step. On a GPU, whose compute stream
+  /// may still be reading a released buffer, a fetch takes the buffer that has been idle longest.
+  prefetcher(const array_table& table, std::size_t gathers_per_step)
+      : places_(table.places),
+        ahead_buffers_(table.prefetch_buffers),
+        take_turns_(table.job.on_gpu),
+        remembered_(ahead_buffers_.count > 0 ? gathers_per_step : 0) {
+    std::size_t offset = 0;
+    for (const buffer_set& set : {table.prefetch_buffers, table.handle_buffers}) {
+      for (std::size_t i = 0; i < set.count; ++i, offset += set.size) {
+        buffers_.push_back({{offset, offset + set.size}});
+      }
+    }
+    ahead_.reserve(ahead_buffers_.count + 1);
+    expected_.reserve(remembered_);
+    seen_.reserve(remembered_);
+  }
+
+  /// Where a buffer starts among all of them, in elements.
+  [[nodiscard]] std::size_t offset(std::size_t buffer) const {
+    return buffers_[buffer].extent.begin;
+  }
+
+  /// Calls `on_free(buffer)` for each buffer whose handles have gone since the last call.
+  void collect(const lease_table& leases, function_ref<void(std::size_t)> on_free) {
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      if (std::optional<std::size_t>& holder = buffers_[i].holder;
+          holder && leases.is_free(*holder)) {
+        holder.reset();
+        on_free(i);
+      }
+    }
+  }
+
+  /// Returns the buffer of the leased unit. It fetches that unit unless it is there or on its way,
+  /// and then the units that are expected next.
+  std::size_t claim(const lease& held, fetcher fetch) {
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      if (buffers_[i].holder == held.index) {
+        return i;
+      }
+    }
+    // The last unit of a forward pass is the first of the backward pass.
+    if (latest_ && buffers_[*latest_].unit == held.unit) {
+      buffers_[*latest_].holder = held.index;
+      return *latest_;
+    }
+    if (ahead_.empty() || buffers_[ahead_.front()].unit != held.unit) {
+      forget();
+      start(held.unit, fetch);
+    }
+    const std::size_t claimed = ahead_.front();
+    ahead_.erase(ahead_.begin());
+    buffers_[claimed].holder = held.index;
+    latest_ = claimed;
+
+    on_track_ = upcoming(0) == held.unit;
+    if (seen_.size() < remembered_) {
+      seen_.push_back(held.unit);
+    }
+    while (ahead_.size() < ahead_buffers_.count) {
+      const std::optional<unit_id> next = upcoming(ahead_.size());
+      if (!next || places_.gathered_size(*next) > ahead_buffers_.size) {
+        break;
+      }
+      start(*next, fetch);
+    }
+    return claimed;
+  }
+
+  /// Drops what the buffers hold, because the weights are about to change.
+  void forget() {
+    ahead_.clear();
+    latest_.reset();
+  }
+
+  /// Makes this step's order the prediction for the next.
+  void next_step() {
+    forget();
+    expected_.swap(seen_);
+    seen_.clear();
+    on_track_ = true;
+  }
+
+  /// Predicts nothing, for ranks that may have broken off a step at different points.
+  void restart() {
+    seen_.clear();
+    next_step();
+  }
+
+ private:
+  struct gather_buffer {
+    index_range extent;
+    unit_id unit{};
+    /// The index of the lease whose handles are reading it.
+    std::optional<std::size_t> holder{};
+    std::uint64_t filled_at = 0;
+  };
+
+  /// The gather that follows the next `distance`, if that is known.
+  [[nodiscard]] std::optional<unit_id> upcoming(std::size_t distance) const {
+    const std::size_t position = seen_.size() + distance;
+    return on_track_ && position < expected_.size() ? std::optional{expected_[position]}
+                                                    : std::nullopt;
+  }
+
+  /// A buffer is always free. Handles are limited, and so are the units that are fetched ahead,
+  /// which fit any buffer and are dropped before a fetch out of order.
+  void start(unit_id unit, fetcher fetch) {
+    std::size_t best = buffers_.size();
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      const bool usable = !buffers_[i].holder &&
+                          buffers_[i].extent.size() >= places_.gathered_size(unit) &&
+                          std::ranges::find(ahead_, i) == ahead_.end();
+      if (usable && (best == buffers_.size() ||
+                     (take_turns_ && buffers_[i].filled_at < buffers_[best].filled_at))) {
+        best = i;
+      }
+    }
+    buffers_.at(best).unit = unit;
+    buffers_[best].filled_at = ++fetches_;
+    fetch(unit, best);
+    ahead_.push_back(best);
+  }
+
+  const placement& places_;
+  buffer_set ahead_buffers_;
+  bool take_turns_;
+  std::size_t remembered_;
+  std::vector<gather_buffer> buffers_;
+  /// The buffers that were fetched ahead, in the order in which they will be claimed.
+  std::vector<std::size_t> ahead_;
+  std::optional<std::size_t> latest_;
+  std::uint64_t fetches_ = 0;
+  /// The gathers of the last step and of this one, and whether they have matched so far.
+  std::vector<unit_id> expected_;
+  std::vector<unit_id> seen_;
+  bool on_track_ = true;
+};
+
+}  // namespace shardstep::detail

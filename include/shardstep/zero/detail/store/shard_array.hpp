@@ -1,0 +1,244 @@
+#pragma once
+
+// One array over the model, as a rank holds it: in the device's memory, the host's, or a file.
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <shardstep/detail/file/file_array.hpp>
+#include <shardstep/zero/detail/geometry/array_table.hpp>
+#include <shardstep/zero/detail/lockstep/checked_queue.hpp>
+
+namespace shardstep::detail {
+
+/// How many values pass at a time between an optimizer and a file, or are converted at a time.
+inline constexpr std::size_t values_per_copy = std::size_t{1} << 18U;
+
+/// It covers one segment of every bucket, and holds either this rank's slice of it or the whole.
+/// Collectives address it by bucket. All else addresses it by tensor, through a pointer for each.
+class shard_array {
+ public:
+  /// Allocates the table's row for `role`, filled with zeros.
+  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue)
+      : places_(table.places),
+        spec_(*table.find(role)),
+        type_(type),
+        queue_(queue),
+        tensors_(places_.model.tensors().size()) {
+    if (on_disk()) {
+      const offload_options& offload = table.job.options.offload;
+      if (spec_.bytes > 0) {
+        file_ = std::make_unique<file_array>(offload.folder, spec_.bytes, offload.direct_io,
+                                             queue->memory(tier::host));
+      }
+      return;
+    }
+    memory_ = {spec_.bytes, queue->memory(spec_.where)};
+    if (places_.world_size > 1 && places_.stage.shards_states()) {
+      touch_own_slices();
+    }
+    queue->commit(spec_.where, memory_.span());
+    for (const tensor_id tensor : places_.model.tensors()) {
+      if (places_.segment_of(tensor) == spec_.kind && !held_range(tensor).empty()) {
+        const std::size_t first =
+            places_.position_in(spec_.held, {tensor, held_range(tensor)}).begin;
+        tensors_[index_of(tensor)] = memory_.data() + spec_.width.bytes_for(first);
+      }
+    }
+  }
+
+  [[nodiscard]] format type() const { return type_; }
+  [[nodiscard]] array_width width() const { return spec_.width; }
+  [[nodiscard]] bool offloaded() const { return spec_.where != tier::device; }
+  [[nodiscard]] bool on_disk() const { return spec_.where == tier::disk; }
+  /// Null unless it is on disk and has any elements.
+  [[nodiscard]] const file_array* file() const { return file_.get(); }
+
+  // By bucket. Those that return memory need an array that is not on disk.
+
+  [[nodiscard]] bool is_whole(std::size_t bucket) const {
+    return places_.holds_whole(spec_.held, bucket);
+  }
+
+  /// All that this rank holds of a bucket.
+  [[nodiscard]] std::span<std::byte> held(std::size_t bucket) const {
+    return part_of(memory_.span(), {places_.held_before(spec_.kind, spec_.held, bucket),
+                                    places_.held_before(spec_.kind, spec_.held, bucket + 1)});
+  }
+  /// All that it holds of a unit.
+  [[nodiscard]] std::span<std::byte> held(unit_id unit) const {
+    const std::size_t bucket = places_.bucket_of(unit);
+    return is_whole(bucket) ? part_of(held(bucket), places_.extent(spec_.kind, unit))
+                            : held(bucket);
+  }
+  /// This rank's slice of a bucket: in this array, or in a buffer that has the whole bucket.
+  [[nodiscard]] std::span<std::byte> slice(std::size_t bucket) const {
+    return is_whole(bucket) ? slice_in(held(bucket), bucket) : held(bucket);
+  }
+  [[nodiscard]] std::span<std::byte> slice_in(std::span<std::byte> whole,
+                                              std::size_t bucket) const {
+    const std::size_t size = places_.slice(spec_.kind, bucket).size();
+    return part_of(whole, {places_.rank * size, (places_.rank + 1) * size});
+  }
+
+  /// Queues a copy of this rank's slice of an offloaded bucket into the device's memory.
+  void load_slice(std::size_t bucket, std::span<std::byte> to) const {
+    if (on_disk()) {
+      load(places_.slice(spec_.kind, bucket), to);
+    } else {
+      queue_->copy(slice(bucket), to);
+    }
+  }
+
+  /// These queue a copy between a position in the file and the device's memory.
+  void load(index_range position, std::span<std::byte> to) const {
+    queue_.queue_file_work(
+        [=, this] { file_->copy_out(spec_.width.bytes_of(position), to, device_copy{&queue_}); });
+  }
+  void store(index_range position, std::span<const std::byte> from) const {
+    queue_.queue_file_work(
+        [=, this] { file_->copy_in(from, spec_.width.bytes_of(position), device_copy{&queue_}); });
+  }
+
+  /// Through the page cache a write can fail after it has returned. This is where that shows.
+  void sync() const {
+    if (file_) {
+      queue_.use_files([&] { file_->file().confirm_writes(); });
+    }
+  }
+
+  // By tensor.
+
+  /// The elements of a tensor that this rank holds.
+  [[nodiscard]] index_range held_range(tensor_id tensor) const {
+    return is_whole(places_.bucket_of(tensor)) ? index_range{0, places_.model.tensor(tensor).size()}
+                                               : places_.piece_of(tensor, places_.rank).range;
+  }
+
+  /// Where a piece that this rank holds lies in the array.
+  [[nodiscard]] index_range position(piece wanted) const {
+    return places_.position_in(spec_.held, wanted);
+  }
+
+  /// The bytes of a piece. Throws unless this rank holds it, in memory.
+  [[nodiscard]] std::span<std::byte> bytes_at(piece wanted) const {
+    const std::string& name = places_.model.tensor(wanted.tensor).name;
+    if (on_disk()) {
+      fail("tensor '", name,
+           "' is in a file, so it has no span; update it through sharded_optimizer");
+    }
+    if (wanted.range.empty()) {
+      return {};
+    }
+    const index_range held = held_range(wanted.tensor);
+    if (places_.segment_of(wanted.tensor) != spec_.kind ||
+        wanted.range.clipped_to(held) != wanted.range) {
+      fail("rank ", places_.rank, " does not own elements [", wanted.range.begin, ", ",
+           wanted.range.end, ") of tensor '", name, "'; use the partition's owned_pieces()");
+    }
+    const index_range bytes =
+        spec_.width.bytes_of({wanted.range.begin - held.begin, wanted.range.end - held.begin});
+    return {tensors_[index_of(wanted.tensor)] + bytes.begin, bytes.size()};
+  }
+
+  /// Stores whatever this rank holds of `target`. All of its bytes are given, in host memory.
+  void put(piece target, std::span<const std::byte> bytes) const {
+    const piece mine{target.tensor, target.range.clipped_to(held_range(target.tensor))};
+    if (mine.range.empty()) {
+      return;
+    }
+    const auto from = bytes.subspan(spec_.width.bytes_for(mine.range.begin - target.range.begin),
+                                    spec_.width.bytes_for(mine.range.size()));
+    if (on_disk()) {
+      queue_.use_files(
+          [&] { file_->copy_in(from, spec_.width.bytes_of(position(mine)), host_copy); });
+    } else {
+      queue_->copy_now(from, bytes_at(mine));
+    }
+  }
+
+  /// Copies a piece that this rank holds to host memory.
+  void get(piece source, std::span<std::byte> to) const {
+    if (!on_disk()) {
+      queue_->copy_now(bytes_at(source), to);
+    } else if (!to.empty()) {
+      queue_.use_files(
+          [&] { file_->copy_out(spec_.width.bytes_of(position(source)), to, host_copy); });
+    }
+  }
+
+  /// As `put` and `get`, from and to fp32, for an array of float, bf16 or fp16.
+  void write(piece target, std::span<const float> values) const {
+    if (type_ == format::fp32) {
+      put(target, as_bytes(values));
+      return;
+    }
+    in_chunks(target, [&](piece part, std::size_t skipped, any_span staged) {
+      queue_->narrow(values.subspan(skipped, staged.size()), staged);
+      put(part, staged.bytes);
+    });
+  }
+  void read(piece source, std::span<float> values) const {
+    if (type_ == format::fp32) {
+      get(source, as_writable_bytes(values));
+      return;
+    }
+    in_chunks(source, [&](piece part, std::size_t skipped, any_span staged) {
+      get(part, staged.bytes);
+      queue_->widen(staged, values.subspan(skipped, staged.size()));
+    });
+  }
+
+ private:
+  static void host_copy(std::span<const std::byte> from, std::span<std::byte> to) {
+    std::copy(from.begin(), from.end(), to.begin());
+  }
+
+  /// A file's window is reused as soon as the copy returns, so this waits for it.
+  struct device_copy {
+    const checked_queue* queue;
+    void operator()(std::span<const std::byte> from, std::span<std::byte> to) const {
+      (*queue)->copy_now(from, to);
+    }
+  };
+
+  [[nodiscard]] std::span<std::byte> part_of(std::span<std::byte> array,
+                                             index_range elements) const {
+    const index_range bytes = spec_.width.bytes_of(elements);
+    return array.subspan(bytes.begin, bytes.size());
+  }
+
+  void touch_own_slices() const {
+    for (const index_range wave : places_.waves()) {
+      span_list<std::byte> slices;
+      for (std::size_t bucket = wave.begin; bucket < wave.end; ++bucket) {
+        slices.push_back(slice(bucket));
+      }
+      queue_->first_touch(slices);
+    }
+  }
+
+  /// Visits what is held of `whole` in bounded parts, each with its offset and host memory for it.
+  void in_chunks(piece whole, function_ref<void(piece, std::size_t, any_span)> visit) const {
+    const index_range held = whole.range.clipped_to(held_range(whole.tensor));
+    std::vector<std::byte> staged(spec_.width.bytes_for(std::min(held.size(), values_per_copy)));
+    for_each_chunk(held, values_per_copy, [&](index_range part) {
+      visit({whole.tensor, part}, part.begin - whole.range.begin,
+            any_span{type_, staged}.subspan(0, part.size()));
+    });
+  }
+
+  const placement& places_;
+  array_spec spec_;
+  format type_;
+  const checked_queue& queue_;
+  std::unique_ptr<file_array> file_;
+  allocation<std::byte> memory_;
+  /// The first element that this rank holds of each tensor, or null.
+  std::vector<std::byte*> tensors_;
+};
+
+}  // namespace shardstep::detail

@@ -1,0 +1,210 @@
+#pragma once
+
+// A rank's weights: how they are set, gathered for the caller, and published after an update.
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/zero/detail/device/device_ops.hpp>
+#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+#include <shardstep/zero/detail/store/prefetcher.hpp>
+#include <shardstep/zero/detail/store/weight_arrays.hpp>
+
+namespace shardstep::detail {
+
+class weight_store {
+ public:
+  /// The queue has an event for each gather buffer.
+  weight_store(const partition& split, const array_table& table, const storage_formats& formats,
+               lockstep& ranks, const device_ops& device)
+      : queue(ranks, device.make_queue(ranks.ranks(), table.job.options,
+                                       table.handle_buffers.count + table.prefetch_buffers.count)),
+        arrays(table, formats, queue),
+        places_(table.places),
+        exchange_(places_, queue),
+        leases_(split, static_cast<std::size_t>(table.job.options.max_gathered_units),
+                std::min(static_cast<std::size_t>(table.job.options.max_gathered_units),
+                         places_.model.units().size()),
+                false),
+        prefetcher_(table, gathers_per_step(table.job.options)),
+        gather_buffers_(
+            queue->allocate(tier::device, table.find(array_role::gathered_units)->bytes)) {
+    for (const unit_id unit : places_.model.units()) {
+      if (arrays.trained.offloaded() && places_.is_resident(unit) &&
+          places_.gathered_size(unit) > 0) {
+        fail("offloaded weights cannot be resident, as those of '", places_.model.unit(unit).name,
+             "' are; build the partition with largest_resident_unit = 0");
+      }
+    }
+  }
+
+  // These throw `usage_error`, which names the `action`, and are not collective.
+
+  void require_initialized(const char* action) const {
+    if (!initialized_) {
+      fail("cannot ", action, " before the weights have values; call initialize first");
+    }
+  }
+  void require_none_gathered(const char* action) const {
+    if (!leases_.idle()) {
+      fail("cannot ", action, " while holding the weights of ", leases_.holders(),
+           "; release them first");
+    }
+  }
+
+  /// A lease on a unit, and whether a handle had it already. Throws if too many are held.
+  [[nodiscard]] std::pair<lease_ptr, bool> take_lease(unit_id unit) {
+    const unit_spec& spec = places_.model.unit(unit);
+    require_initialized("gather");
+    // Whatever reads a released buffer has been queued by now. A later fetch into it waits for this
+    // point only, and so can run beside the work that the caller queues in between.
+    prefetcher_.collect(leases_,
+                        [&](std::size_t buffer) { queue->record(stream::compute, buffer); });
+    if (lease_ptr held = leases_.find(unit)) {
+      return {std::move(held), true};
+    }
+    lease_ptr taken = leases_.take(unit);
+    if (!taken) {
+      fail("cannot gather '", spec.name, "' while holding ", leases_.holders(),
+           "; release one, or raise max_gathered_units from ", leases_.limit());
+    }
+    return {std::move(taken), false};
+  }
+
+  /// Collective. Points a new lease at its unit's whole tensors, gathering them if need be.
+  void gather(lease& taken) {
+    const bool in_place =
+        arrays.trained.is_whole(places_.bucket_of(taken.unit)) && !arrays.trained.offloaded();
+    std::size_t buffer = 0;
+    if (!in_place) {
+      buffer = prefetcher_.claim(taken, [&](unit_id unit, std::size_t into) { fetch(unit, into); });
+      queue.await(buffer);
+    }
+    auto start = taken.tensors.begin();
+    for (const tensor_id tensor : places_.model.unit(taken.unit).tensors) {
+      const segment kind = places_.segment_of(tensor);
+      const shard_array& array = kind == segment::frozen ? arrays.frozen : arrays.trained;
+      *start++ = in_place ? array.bytes_at({tensor, array.held_range(tensor)}).data()
+                          : in_buffer(buffer, taken.unit, kind).data() +
+                                array.width().bytes_for(places_.offset_in_unit(tensor));
+    }
+  }
+
+  /// Ends a step's passes. A fetch that was made in vain may still be reading the weights, so this
+  /// waits for it before they are updated.
+  void end_passes() {
+    queue.await();
+    prefetcher_.next_step();
+  }
+
+  /// Collective. Calls `update(wave)` for each wave, and sends its new weights to the ranks that
+  /// keep copies of them while the next wave is updated.
+  void publish(function_ref<void(std::size_t)> update) {
+    for (std::size_t wave = 0; wave < places_.waves().size(); ++wave) {
+      update(wave);
+      queue->wait(stream::transfer);
+      if (places_.stage.shards_states()) {
+        exchange_.replicate(arrays.trained, places_.waves()[wave]);
+      }
+    }
+    queue.await();
+  }
+
+  /// Collective. Gives every rank the full-precision values of a piece.
+  void read(piece source, std::span<float> values) const {
+    exchange_.read(arrays.authoritative(source.tensor), source, values,
+                   [&](piece part, std::span<float> some) { arrays.read(part, some); });
+  }
+
+  /// Sets a piece to values that every rank has.
+  void write(piece target, std::span<const float> values) {
+    prepare_to_write();
+    arrays.write(target, values);
+    finish_writing();
+  }
+
+  /// Collective. Sets all weights: `write_own_slices` sets this rank's, which are then sent to the
+  /// ranks that keep copies of them. If it throws, the weights have no values.
+  void overwrite(function_ref<void()> write_own_slices) {
+    initialized_ = false;
+    prepare_to_write();
+    write_own_slices();
+    const index_range buckets{0, places_.buckets()};
+    arrays.for_each_copy([&](const shard_array& array) { exchange_.replicate(array, buckets); });
+    exchange_.replicate(arrays.frozen, buckets);
+    queue.await();
+    finish_writing();
+  }
+
+  /// Asks `fill` for this rank's slices, a bounded range at a time.
+  void fill_own_slices(function_ref<void(tensor_id, std::size_t, std::span<float>)> fill) const {
+    constexpr std::size_t values_per_fill = std::size_t{1} << 16U;
+    std::vector<float> values;
+    for (const tensor_id tensor : places_.model.tensors()) {
+      for_each_chunk(places_.piece_of(tensor, places_.rank).range, values_per_fill,
+                     [&](index_range chunk) {
+                       values.assign(chunk.size(), 0.0F);
+                       fill(tensor, chunk.begin, values);
+                       arrays.write({tensor, chunk}, values);
+                     });
+    }
+  }
+
+  /// Forgets the order of gathers, since ranks may have broken off a step at different points.
+  void restart() { prefetcher_.restart(); }
+
+  checked_queue queue;
+  weight_arrays arrays;
+
+ private:
+  /// Enough for forward, recomputation and backward, and for a unit or two more often.
+  [[nodiscard]] std::size_t gathers_per_step(const zero_options& options) const {
+    return std::min(4 * places_.model.units().size() *
+                        checked_count("max_micro_batches", options.max_micro_batches),
+                    std::size_t{1} << 16U);
+  }
+
+  void prepare_to_write() {
+    prefetcher_.forget();
+    queue->wait(stream::transfer);
+  }
+
+  void finish_writing() {
+    // A step syncs the files that it writes. It never writes frozen weights, so sync those here.
+    arrays.frozen.sync();
+    initialized_ = true;
+  }
+
+  /// A gather buffer holds a unit's trained segment, and then its frozen one.
+  [[nodiscard]] std::span<std::byte> in_buffer(std::size_t buffer, unit_id unit,
+                                               segment kind) const {
+    const std::size_t skipped =
+        kind == segment::frozen ? places_.extent(segment::trained, unit).size() : 0;
+    return any_span{arrays.trained.type(), gather_buffers_.span()}
+        .subspan(prefetcher_.offset(buffer) + skipped, places_.extent(kind, unit).size())
+        .bytes;
+  }
+
+  void fetch(unit_id unit, std::size_t buffer) const {
+    const std::size_t bucket = places_.bucket_of(unit);
+    queue->wait(stream::transfer, buffer);
+    exchange_.all_gather(arrays.trained, bucket, in_buffer(buffer, unit, segment::trained),
+                         traffic_kind::weights);
+    exchange_.all_gather(arrays.frozen, bucket, in_buffer(buffer, unit, segment::frozen),
+                         traffic_kind::weights);
+    queue->record(stream::transfer, buffer);
+  }
+
+  const placement& places_;
+  ordered_exchange exchange_;
+  lease_table leases_;
+  prefetcher prefetcher_;
+  allocation<std::byte> gather_buffers_;
+  bool initialized_ = false;
+};
+
+}  // namespace shardstep::detail

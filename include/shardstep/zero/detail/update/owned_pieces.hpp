@@ -1,0 +1,98 @@
+#pragma once
+
+// What a rank updates, as the updaters take it: in bytes, whatever the rule and the storages.
+
+#include <cstddef>
+#include <memory_resource>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <shardstep/detail/file/file_ring.hpp>
+#include <shardstep/zero/detail/store/shard_array.hpp>
+#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/partition.hpp>
+
+namespace shardstep::detail {
+
+class owned_pieces {
+ public:
+  /// `arrays` has each `step_array`, or null for one that is absent.
+  owned_pieces(const partition& split, const array_table& table,
+               const std::vector<const shard_array*>& arrays)
+      : waves(table.places.waves().size()),
+        elements_(table.owned_elements),
+        chunk_size_(table.update_chunk) {
+    for (const shard_array* array : arrays) {
+      const bool in_file = array != nullptr && array->file() != nullptr;
+      streams.push_back({in_file ? &array->file()->file() : nullptr,
+                         array != nullptr ? array->width() : array_width{}, true, true});
+    }
+    streams[step_array::working].is_read = !has_master(table.job.bytes);
+    streams[step_array::gradient].is_written = false;
+
+    const residency held =
+        split.stage().shards_states() ? residency::own_slices : residency::everything;
+    for (const piece& mine : split.owned_pieces()) {
+      const tensor_spec& spec = split.layout().tensor(mine.tensor);
+      piece_memory memory{{spec.lr_factor, spec.decay_factor},
+                          {spec.rounding_id(), mine.range.begin},
+                          table.places.position_in(held, mine),
+                          {}};
+      for (const shard_array* array : arrays) {
+        const bool in_memory = array != nullptr && !array->on_disk();
+        memory.starts.push_back(in_memory ? array->bytes_at(mine).data() : nullptr);
+      }
+      waves[table.places.wave_of(mine.tensor)].push_back(std::move(memory));
+    }
+  }
+
+  /// The ring through which the files stream, if there are any.
+  [[nodiscard]] std::optional<file_ring> make_ring(bool try_uring,
+                                                   std::pmr::memory_resource* memory) const {
+    std::vector<file_stream> files = streams;
+    std::erase_if(files, [](const file_stream& each) { return each.file == nullptr; });
+    if (files.empty()) {
+      return std::nullopt;
+    }
+    return file_ring(std::move(files), elements_, chunk_size_, try_uring, memory);
+  }
+
+  /// The pieces in each chunk, with the arrays that are in files pointing into `ring`.
+  [[nodiscard]] std::vector<piece_list> chunks(const std::optional<file_ring>& ring) const {
+    std::vector<piece_list> all(divide_up(elements_, chunk_size_));
+    for (const piece_list& wave : waves) {
+      for (const piece_memory& whole : wave) {
+        for (std::size_t c = whole.position.begin / chunk_size_;
+             c * chunk_size_ < whole.position.end; ++c) {
+          all[c].push_back(part_of(whole, {c * chunk_size_, (c + 1) * chunk_size_}, ring));
+        }
+      }
+    }
+    return all;
+  }
+
+  /// The pieces in each of the placement's waves.
+  std::vector<piece_list> waves;
+  /// Each `step_array`. One that is absent has no width, and one in memory has no file.
+  std::vector<file_stream> streams;
+
+ private:
+  [[nodiscard]] piece_memory part_of(piece_memory part, index_range chunk,
+                                     const std::optional<file_ring>& ring) const {
+    const index_range inside = part.position.clipped_to(chunk);
+    const std::size_t skipped = inside.begin - std::exchange(part.position, inside).begin;
+    part.origin.first_index += skipped;
+    for (std::size_t k = 0; k < streams.size(); ++k) {
+      part.starts[k] = ring && streams[k].file != nullptr
+                           ? ring->staged(streams[k].file, inside.begin)
+                           : part.starts[k] + streams[k].width.bytes_for(skipped);
+    }
+    return part;
+  }
+
+  std::size_t elements_;
+  std::size_t chunk_size_;
+};
+
+}  // namespace shardstep::detail
