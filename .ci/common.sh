@@ -22,11 +22,5 @@ configure_consumer() {
   quietly cmake -S "tests/consumers/$1" -B "$2" -G Ninja "${strict[@]}" "${@:3}"
 }
 
-# build_isa_test FOLDER CMAKE_ARGUMENT...: for an emulator. The kernels are at -O2 regardless.
-build_isa_test() {
-  require_packages catch2
-  build_in "$@" -DSHARDSTEP_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -- isa_test
-}
-
 tools=$ci/python-tools
 install_python_tools() { require_python_packages "$tools" .ci/requirements.txt; }

@@ -1,7 +1,7 @@
 option(SHARDSTEP_BENCH_DRIVER "Link step_benchmark, which needs Google Benchmark for the target" ON)
 
 add_library(bench_workloads STATIC floor.cpp scenario.cpp targets.cpp trial.cpp)
-target_link_libraries(bench_workloads PUBLIC shardstep_kernels shardstep_warnings)
+target_link_libraries(bench_workloads PUBLIC shardstep_step_kernels shardstep_warnings)
 
 # The floor's loops, once for each vector width. As for the kernels, the build type has no say.
 function(add_floor_loops bytes)
@@ -25,7 +25,7 @@ endif()
 
 # What peers/compare.py loads.
 add_library(peer_bridge MODULE peers/bridge.cpp)
-target_link_libraries(peer_bridge PRIVATE shardstep_kernels shardstep_warnings)
+target_link_libraries(peer_bridge PRIVATE shardstep_step_kernels shardstep_warnings)
 set_target_properties(peer_bridge PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
@@ -45,7 +45,7 @@ target_link_libraries(checkpoint_benchmark PRIVATE shardstep_kernels shardstep::
 
 if(TARGET shardstep::mpi)
   add_executable(zero_benchmark zero/iteration.cpp)
-  target_link_libraries(zero_benchmark PRIVATE shardstep_kernels shardstep::mpi shardstep_warnings)
+  target_link_libraries(zero_benchmark PRIVATE shardstep_kernels shardstep_mpi_ranks shardstep_warnings)
 endif()
 
 if(TARGET shardstep::cuda)

@@ -39,8 +39,29 @@ if(TARGET shardstep::cuda)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
 endif()
 
-# Every built-in rule and precision, compiled once for all programs.
+# Every built-in rule and precision, compiled once for all programs. The bodies of ZeRO and the rest
+# are a library of their own, so that a program that only steps need not wait for them.
+add_library(shardstep_step_kernels STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(shardstep_step_kernels PRIVATE shardstep_warnings)
+set_property(TARGET shardstep_step_kernels PROPERTY POSITION_INDEPENDENT_CODE ON)  # for peer_bridge
+shardstep_add_kernels(shardstep_step_kernels KERNELS_ONLY)
+
 add_library(shardstep_kernels STATIC EXCLUDE_FROM_ALL)
-target_link_libraries(shardstep_kernels PRIVATE shardstep_warnings)
-set_property(TARGET shardstep_kernels PROPERTY POSITION_INDEPENDENT_CODE ON)  # for peer_bridge
-shardstep_add_kernels(shardstep_kernels)
+target_link_libraries(shardstep_kernels PUBLIC shardstep_step_kernels PRIVATE shardstep_warnings)
+_shardstep_add_parts(shardstep_kernels TRUE)
+
+# The time goes into the kernels, the disk and the network, so more optimisation would only slow the
+# build. Configs are read once, and `any_rule` only hands arrays to the kernels.
+target_compile_options(shardstep_kernels PRIVATE $<$<CONFIG:Release>:-O1>)
+foreach(part configs any_rule)
+  set_property(SOURCE ${PROJECT_BINARY_DIR}/shardstep_kernels/shardstep_kernels/${part}.cpp
+               APPEND PROPERTY COMPILE_OPTIONS -O0)
+endforeach()
+
+# MPI's bodies are apart, so that only the programs that use MPI load it.
+if(TARGET shardstep::mpi)
+  add_library(shardstep_mpi_ranks STATIC EXCLUDE_FROM_ALL)
+  target_link_libraries(shardstep_mpi_ranks PUBLIC shardstep::mpi PRIVATE shardstep_warnings)
+  target_compile_options(shardstep_mpi_ranks PRIVATE $<$<CONFIG:Release>:-O1>)
+  _shardstep_add_mpi_part(shardstep_mpi_ranks)
+endif()

@@ -12,16 +12,41 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_library(shardstep_test_support STATIC support/main.cpp)
 target_include_directories(shardstep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardstep_test_support PUBLIC Catch2::Catch2 shardstep_warnings)
+# This leaves out the try block around each assertion. An exception still fails its test.
+target_compile_definitions(shardstep_test_support PUBLIC CATCH_CONFIG_FAST_COMPILE)
 
-# shardstep_add_test(<name> SOURCES <file>... [LIBRARIES <target>...])
-# A Catch2 program, build/bin/<name>, that CTest runs as one test.
+# Catch2 and the library, parsed once for all targets that keep these flags.
+add_library(shardstep_test_headers OBJECT EXCLUDE_FROM_ALL support/precompiled.cpp)
+target_link_libraries(shardstep_test_headers PUBLIC shardstep_test_support shardstep_kernels)
+target_precompile_headers(shardstep_test_headers PRIVATE support/precompiled.hpp)
+
+function(_shardstep_use_test_headers name)
+  target_link_libraries(${name} PUBLIC shardstep_test_support shardstep_kernels)
+  target_precompile_headers(${name} REUSE_FROM shardstep_test_headers)
+endfunction()
+
+# shardstep_add_test_library(<name> <STATIC|OBJECT> SOURCES <file>... [LIBRARIES <target>...])
+# Cases or helpers that several programs share.
+function(shardstep_add_test_library name type)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LIBRARIES")
+  add_library(${name} ${type} ${arg_SOURCES})
+  target_link_libraries(${name} PUBLIC ${arg_LIBRARIES})
+  _shardstep_use_test_headers(${name})
+endfunction()
+
+# shardstep_add_test(<name> [OWN_FLAGS] SOURCES <file>... [LIBRARIES <target>...])
+# A Catch2 program, build/bin/<name>, that CTest runs as one test. It gets the compiled library and
+# the precompiled header, unless it has OWN_FLAGS.
 function(shardstep_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "OWN_FLAGS" "" "SOURCES;LIBRARIES")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "shardstep_add_test: unknown argument ${arg_UNPARSED_ARGUMENTS}")
   endif()
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE shardstep_test_support ${arg_LIBRARIES})
+  if(arg_SOURCES AND NOT arg_OWN_FLAGS)
+    _shardstep_use_test_headers(${name})
+  endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()

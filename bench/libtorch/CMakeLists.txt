@@ -1,2 +1,2 @@
 add_executable(libtorch_benchmark main.cpp)
-target_link_libraries(libtorch_benchmark PRIVATE shardstep::torch shardstep_kernels shardstep_warnings)
+target_link_libraries(libtorch_benchmark PRIVATE shardstep::torch shardstep_step_kernels shardstep_warnings)

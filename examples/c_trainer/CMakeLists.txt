@@ -1,6 +1,6 @@
 # Linked privately, so that C++20 is not asked of whatever links c_steps.
 add_library(c_steps STATIC steps.cpp)
-target_link_libraries(c_steps PRIVATE shardstep_kernels shardstep_warnings)
+target_link_libraries(c_steps PRIVATE shardstep_step_kernels shardstep_warnings)
 target_include_directories(c_steps PUBLIC .)
 
 # CMake would take the build machine's C compiler.

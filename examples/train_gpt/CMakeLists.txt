@@ -41,7 +41,7 @@ target_link_libraries(train_gpt PRIVATE train_gpt_model train_gpt_parts shardste
 target_compile_options(train_gpt PRIVATE $<$<CONFIG:Release>:-O1>)
 
 if(TARGET shardstep::mpi)
-  target_link_libraries(train_gpt PRIVATE shardstep::mpi)
+  target_link_libraries(train_gpt PRIVATE shardstep_mpi_ranks)
   target_compile_definitions(train_gpt PRIVATE TRAIN_GPT_MPI)
 endif()
 

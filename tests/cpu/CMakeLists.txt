@@ -1,11 +1,21 @@
 include(../support/hidden_test.cmake)
 
 # Every case that exercises ISA code, light enough for an emulator: no files, no child processes.
-shardstep_add_test(isa_test
-  SOURCES update_bits_test.cpp norm_bits_test.cpp conversion_test.cpp page_edge_test.cpp
-          ../rules/pytorch_test.cpp ../storage/storage_bits_test.cpp
-  LIBRARIES shardstep_test_calls shardstep_test_stored)
-target_compile_options(isa_test PRIVATE -O1)
+add_library(shardstep_test_isa OBJECT
+  update_bits_test.cpp norm_bits_test.cpp conversion_test.cpp page_edge_test.cpp
+  ../rules/pytorch_test.cpp ../storage/storage_bits_test.cpp)
+target_link_libraries(shardstep_test_isa
+  PUBLIC shardstep_test_calls shardstep_test_stored shardstep_test_support)
+target_compile_options(shardstep_test_isa PRIVATE -O1)
+shardstep_add_test(isa_test LIBRARIES shardstep_test_isa)
+
+# The same cases for an emulated machine, which has no libraries.
+add_executable(static_isa_test EXCLUDE_FROM_ALL $<TARGET_OBJECTS:shardstep_test_isa>)
+target_link_options(static_isa_test PRIVATE -static ${OpenMP_CXX_FLAGS})
+foreach(library test_calls test_stored test_reference test_support step_kernels)
+  target_link_libraries(static_isa_test PRIVATE $<TARGET_FILE:shardstep_${library}>)
+  add_dependencies(static_isa_test shardstep_${library})
+endforeach()
 
 shardstep_add_test(cpu_test SOURCES device_test.cpp threads_test.cpp LIBRARIES shardstep_test_calls)
 
@@ -28,7 +38,7 @@ shardstep_add_hidden_test(cpu_test absent SHARDSTEP_ISA=${absent_isa})
 
 # A program whose kernels come from a plain include, built with the given flags.
 function(add_plain_test name source)
-  shardstep_add_test(${name} SOURCES ${source} LIBRARIES shardstep_test_reference)
+  shardstep_add_test(${name} OWN_FLAGS SOURCES ${source} LIBRARIES shardstep_test_reference)
   target_compile_options(${name} PRIVATE -O2 ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)  # from support/require_cpu.hpp
 endfunction()

@@ -17,20 +17,17 @@ add_subdirectory(stand_in)
 
 # The comparisons with the CPU hold no kernel. They are compiled once, and linked with the stand-in
 # here and with the real runtime in device/.
-add_library(shardstep_test_gpu STATIC gpu.cpp)
+shardstep_add_test_library(shardstep_test_gpu STATIC SOURCES gpu.cpp
+  LIBRARIES shardstep_test_calls shardstep_test_zero)
 target_include_directories(shardstep_test_gpu SYSTEM PUBLIC ${SHARDSTEP_CUDA_HEADERS})
-target_link_libraries(shardstep_test_gpu
-  PUBLIC shardstep_test_calls shardstep_test_zero shardstep_test_support)
-add_library(shardstep_test_kernel_bits OBJECT kernel_bits_test.cpp step_state_test.cpp)
-add_library(shardstep_test_gpu_trainer OBJECT trainer.cpp zero_bits.cpp)
-add_library(shardstep_test_zero_bits OBJECT checkpoint_test.cpp zero_bits_test.cpp)
-target_link_libraries(shardstep_test_zero_bits PUBLIC shardstep_test_io)
-foreach(name kernel_bits gpu_trainer zero_bits)
-  target_link_libraries(shardstep_test_${name} PUBLIC shardstep_test_gpu)
-endforeach()
-
-add_library(shardstep_test_on_stand_in STATIC on_stand_in.cpp optimizer.cpp)
-target_link_libraries(shardstep_test_on_stand_in PUBLIC shardstep_test_gpu shardstep_cuda_stand_in)
+shardstep_add_test_library(shardstep_test_kernel_bits OBJECT
+  SOURCES kernel_bits_test.cpp step_state_test.cpp LIBRARIES shardstep_test_gpu)
+shardstep_add_test_library(shardstep_test_gpu_trainer OBJECT
+  SOURCES trainer.cpp zero_bits.cpp LIBRARIES shardstep_test_gpu)
+shardstep_add_test_library(shardstep_test_zero_bits OBJECT
+  SOURCES checkpoint_test.cpp zero_bits_test.cpp LIBRARIES shardstep_test_gpu shardstep_test_io)
+shardstep_add_test_library(shardstep_test_on_stand_in STATIC
+  SOURCES on_stand_in.cpp optimizer.cpp LIBRARIES shardstep_test_gpu shardstep_cuda_stand_in)
 
 shardstep_add_test(cuda_kernel_test SOURCES calls.cpp kernel_runtime_test.cpp
   LIBRARIES shardstep_test_kernel_bits shardstep_test_on_stand_in)
@@ -39,9 +36,9 @@ shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp zero_memory_test
 include(dropped_waits.cmake)
 
 if(SHARDSTEP_NCCL_HEADERS)
-  add_library(shardstep_test_nccl_bits OBJECT nccl_bits_test.cpp nccl_ranks.cpp)
+  shardstep_add_test_library(shardstep_test_nccl_bits OBJECT
+    SOURCES nccl_bits_test.cpp nccl_ranks.cpp LIBRARIES shardstep_test_gpu shardstep_test_contract)
   target_include_directories(shardstep_test_nccl_bits SYSTEM PUBLIC ${SHARDSTEP_NCCL_HEADERS})
-  target_link_libraries(shardstep_test_nccl_bits PUBLIC shardstep_test_gpu shardstep_test_contract)
   shardstep_add_test(nccl_test SOURCES nccl_failure_test.cpp
     LIBRARIES shardstep_test_nccl_bits shardstep_test_gpu_trainer shardstep_test_on_stand_in)
 else()

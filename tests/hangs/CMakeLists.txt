@@ -1,10 +1,9 @@
 # Cases that call `launch_ranks` are linked once with thread ranks and once with MPI.
-add_library(shardstep_test_on_threads OBJECT on_threads.cpp)
-target_link_libraries(shardstep_test_on_threads PUBLIC shardstep_test_contract shardstep_test_support)
-
-add_library(shardstep_test_hangs OBJECT disagreement_test.cpp fault_injection_test.cpp)
-target_link_libraries(shardstep_test_hangs
-  PUBLIC shardstep_test_contract shardstep_test_zero shardstep_test_support)
+shardstep_add_test_library(shardstep_test_on_threads OBJECT
+  SOURCES on_threads.cpp LIBRARIES shardstep_test_contract)
+shardstep_add_test_library(shardstep_test_hangs OBJECT
+  SOURCES disagreement_test.cpp fault_injection_test.cpp
+  LIBRARIES shardstep_test_contract shardstep_test_zero)
 shardstep_add_test(hang_test LIBRARIES shardstep_test_hangs shardstep_test_on_threads)
 
 add_executable(faulty_job faulty_job.cpp)
@@ -17,13 +16,15 @@ if(NOT TARGET shardstep::mpi)
   shardstep_skip_test(mpi_test "it needs MPI")
   return()
 endif()
-target_link_libraries(faulty_job PRIVATE shardstep::mpi)
+target_link_libraries(faulty_job PRIVATE shardstep_mpi_ranks)
 target_compile_definitions(faulty_job PRIVATE SHARDSTEP_TEST_MPI)
-add_library(shardstep_test_on_mpi OBJECT on_mpi.cpp)
-target_link_libraries(shardstep_test_on_mpi
-  PUBLIC shardstep_test_contract shardstep_test_support shardstep::mpi)
-add_executable(mpi_test mpi_test.cpp)
-target_link_libraries(mpi_test PRIVATE shardstep_test_hangs shardstep_test_on_mpi)
+shardstep_add_test_library(shardstep_test_on_mpi OBJECT
+  SOURCES on_mpi.cpp LIBRARIES shardstep_test_contract shardstep_mpi_ranks)
+shardstep_add_test_library(shardstep_test_mpi_cases OBJECT
+  SOURCES mpi_test.cpp LIBRARIES shardstep_test_zero shardstep_mpi_ranks)
+add_executable(mpi_test)
+target_link_libraries(mpi_test
+  PRIVATE shardstep_test_mpi_cases shardstep_test_hangs shardstep_test_on_mpi)
 
 if(NOT mpi_local)
   shardstep_skip_test(mpi_test "it is started through Open MPI's mpirun")

@@ -1,12 +1,7 @@
-# The library's file code, compiled once.
-add_library(shardstep_test_io STATIC calls.cpp)
-target_link_libraries(shardstep_test_io
-  PUBLIC shardstep_test_zero PRIVATE shardstep::io shardstep_warnings)
-target_compile_options(shardstep_test_io PRIVATE -O1)
-
-add_library(shardstep_test_checkpoints OBJECT checkpoints_test.cpp)
-target_link_libraries(shardstep_test_checkpoints
-  PUBLIC shardstep_test_io shardstep_test_contract shardstep_test_support)
+shardstep_add_test_library(shardstep_test_io STATIC
+  SOURCES calls.cpp LIBRARIES shardstep_test_zero shardstep::io)
+shardstep_add_test_library(shardstep_test_checkpoints OBJECT
+  SOURCES checkpoints_test.cpp LIBRARIES shardstep_test_io shardstep_test_contract)
 set(cases shardstep_test_checkpoints shardstep_test_disk)
 
 shardstep_add_test(io_test
@@ -24,7 +19,7 @@ target_compile_definitions(io_test PRIVATE
   FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 
 if(mpi_local)
-  target_link_libraries(dying_job PRIVATE shardstep::mpi)
+  target_link_libraries(dying_job PRIVATE shardstep_mpi_ranks)
   target_compile_definitions(dying_job PRIVATE SHARDSTEP_TEST_MPI)
   add_executable(io_mpi_test)
   target_link_libraries(io_mpi_test PRIVATE ${cases} shardstep_test_on_mpi)

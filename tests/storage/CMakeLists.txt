@@ -1,7 +1,7 @@
 # storage_bits_test.cpp is part of isa_test, which also runs under emulators.
 add_library(shardstep_test_stored STATIC stored.cpp)
 target_include_directories(shardstep_test_stored PUBLIC ..)
-target_link_libraries(shardstep_test_stored PUBLIC shardstep_kernels PRIVATE shardstep_warnings)
+target_link_libraries(shardstep_test_stored PUBLIC shardstep_step_kernels PRIVATE shardstep_warnings)
 shardstep_add_kernels(shardstep_test_stored KERNELS_ONLY
   RULES adamw PRECISIONS test::fp16_alone test::master_with_blocks HEADERS mixes.hpp)
 

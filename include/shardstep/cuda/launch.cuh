@@ -75,3 +75,8 @@ void launch_tiles(cudaStream_t stream, std::size_t tiles, const Body& body,
 }
 
 }  // namespace shardstep::detail
+
+// The tests name a header that runs bodies on the host.
+#if defined(SHARDSTEP_DETAIL_HOST_LAUNCH)
+#include SHARDSTEP_DETAIL_HOST_LAUNCH
+#endif

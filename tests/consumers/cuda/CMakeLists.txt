@@ -14,4 +14,4 @@ enable_language(CUDA)
 
 add_executable(program program.cu)
 target_link_libraries(program PRIVATE shardstep::nccl)
-shardstep_add_kernels(program RULES lion PRECISIONS fp32)
+shardstep_add_kernels(program KERNELS_ONLY RULES lion PRECISIONS fp32)

@@ -4,6 +4,7 @@ project(trainer LANGUAGES C CXX)
 enable_testing()
 
 if(GIT_URL)
+  set(SHARDSTEP_IO ON)
   include(FetchContent)
   FetchContent_Declare(shardstep GIT_REPOSITORY ${GIT_URL} GIT_TAG main)
   FetchContent_MakeAvailable(shardstep)
@@ -16,22 +17,33 @@ target_link_libraries(plain_include PRIVATE shardstep::shardstep)
 add_test(NAME plain_include COMMAND plain_include ${BASELINE_ISA})
 
 add_executable(kernels_in_executable adamw_step.cpp)
-shardstep_add_kernels(kernels_in_executable RULES adamw PRECISIONS fp32)
+shardstep_add_kernels(kernels_in_executable KERNELS_ONLY RULES adamw PRECISIONS fp32)
 add_test(NAME kernels_in_executable COMMAND kernels_in_executable ${BEST_ISA})
 
 add_library(static_kernels STATIC)
-shardstep_add_kernels(static_kernels RULES adamw shardstep::adamw PRECISIONS fp32)
+shardstep_add_kernels(static_kernels KERNELS_ONLY RULES adamw shardstep::adamw PRECISIONS fp32)
 add_executable(kernels_in_static_library adamw_step.cpp)
 target_link_libraries(kernels_in_static_library static_kernels)
 add_test(NAME kernels_in_static_library COMMAND kernels_in_static_library ${BEST_ISA})
 
+# This one has the compiled bodies too, and its users hide their symbols as it does.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_library(shared_kernels SHARED)
-set_target_properties(shared_kernels PROPERTIES
-  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 shardstep_add_kernels(shared_kernels RULES trainer::momentum PRECISIONS bf16 HEADERS momentum.hpp)
 add_executable(own_rule_in_shared_library momentum_step.cpp)
 target_link_libraries(own_rule_in_shared_library PRIVATE shared_kernels)
 add_test(NAME own_rule_in_shared_library COMMAND own_rule_in_shared_library ${BEST_ISA})
+
+if(TARGET shardstep::io)
+  add_executable(zero_in_shared_library save_and_load.cpp)
+  target_link_libraries(zero_in_shared_library PRIVATE shared_kernels shardstep::io)
+  add_test(NAME zero_in_shared_library COMMAND zero_in_shared_library compiled)
+
+  add_executable(zero_by_plain_include save_and_load.cpp)
+  target_link_libraries(zero_by_plain_include PRIVATE shardstep::io)
+  add_test(NAME zero_by_plain_include COMMAND zero_by_plain_include inline)
+endif()
 
 add_executable(c_program c_program.c)
 target_link_libraries(c_program PRIVATE static_kernels)

@@ -3,7 +3,7 @@ set(skip_code 77)
 set(kernels ../calls.cpp ../optimizer.cpp)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CUDA)
 
-shardstep_add_test(cuda_device_test SOURCES on_device.cpp ${kernels}
+shardstep_add_test(cuda_device_test OWN_FLAGS SOURCES on_device.cpp ${kernels}
   LIBRARIES shardstep_test_kernel_bits shardstep_test_zero_bits shardstep_test_gpu_trainer
             shardstep::cuda)
 if(TARGET shardstep::nccl AND TARGET shardstep_test_nccl_bits)

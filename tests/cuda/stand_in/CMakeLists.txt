@@ -5,9 +5,8 @@ add_library(shardstep_cuda_stand_in STATIC
   fenced.cpp graphs.cpp memory.cpp runtime.cpp streams.cpp)
 target_include_directories(shardstep_cuda_stand_in PUBLIC ../..)
 target_include_directories(shardstep_cuda_stand_in SYSTEM PUBLIC ${SHARDSTEP_CUDA_HEADERS})
-target_compile_definitions(shardstep_cuda_stand_in INTERFACE SHARDSTEP_DETAIL_HOST_LAUNCH)
-target_compile_options(shardstep_cuda_stand_in
-  INTERFACE "SHELL:-include cuda/stand_in/host_launch.hpp")
+target_compile_definitions(shardstep_cuda_stand_in
+  INTERFACE SHARDSTEP_DETAIL_HOST_LAUNCH="cuda/stand_in/host_launch.hpp")
 target_link_libraries(shardstep_cuda_stand_in
   PUBLIC shardstep::shardstep Threads::Threads PRIVATE shardstep_warnings)
 

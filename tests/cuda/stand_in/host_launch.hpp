@@ -1,7 +1,7 @@
 #pragma once
 
-// Runs the library's kernel bodies on a stream of the stand-in. Whatever links the stand-in gets
-// this header first, so the same source also builds with nvcc.
+// Runs the library's kernel bodies on a stream of the stand-in. In whatever links the stand-in,
+// the library includes this header itself, so the same source also builds with nvcc.
 
 #include <algorithm>
 #include <atomic>

@@ -32,6 +32,11 @@ class checked_queue {
     lockstep_.timed([&] { queue_->wait(stream::compute, event); });
   }
 
+  /// Blocks the calling thread until all transfers so far are done.
+  void synchronize() const {
+    lockstep_.timed([&] { queue_->synchronize(); });
+  }
+
   /// Collective. Queues `move`, which sends `bytes` to each other rank. It may run later, on
   /// another thread, so it must capture by value.
   template <class Move>

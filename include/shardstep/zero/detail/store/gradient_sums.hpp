@@ -95,6 +95,7 @@ class gradient_sums {
       if (array.on_disk()) {
         array.load(slice_of(batch), staged(slice_of(batch)).bytes);
       }
+      queue_.synchronize();
       mine += queue_->sum_squares(own_pieces_[batch]);
     }
     exchange_.gather_values(mine, norms_);

@@ -95,12 +95,17 @@ class shard_array {
 
   /// These queue a copy between a position in the file and the device's memory.
   void load(index_range position, std::span<std::byte> to) const {
-    queue_.queue_file_work(
-        [=, this] { file_->copy_out(spec_.width.bytes_of(position), to, device_copy{&queue_}); });
+    if (!position.empty()) {
+      queue_.queue_file_work(
+          [=, this] { file_->copy_out(spec_.width.bytes_of(position), to, device_copy{&queue_}); });
+    }
   }
   void store(index_range position, std::span<const std::byte> from) const {
-    queue_.queue_file_work(
-        [=, this] { file_->copy_in(from, spec_.width.bytes_of(position), device_copy{&queue_}); });
+    if (!position.empty()) {
+      queue_.queue_file_work([=, this] {
+        file_->copy_in(from, spec_.width.bytes_of(position), device_copy{&queue_});
+      });
+    }
   }
 
   /// Through the page cache a write can fail after it has returned. This is where that shows.

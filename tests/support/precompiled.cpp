@@ -1,0 +1,1 @@
+// CMake needs a source file in order to build precompiled.hpp.
