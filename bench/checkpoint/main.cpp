@@ -21,7 +21,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <shardstep/detail/file/folders.hpp>
+#include <shardstep/detail/file/io_buffer.hpp>
 #include <shardstep/io.hpp>
+#include <shardstep/shardstep.hpp>
+#include <shardstep/system/descriptor.hpp>
 
 #include "../equal_units.hpp"
 #include "../process_memory.hpp"
@@ -70,11 +74,11 @@ struct plain_file {
   }
   void evict() const {
     const ss::detail::owned_descriptor file(open(path.c_str(), O_RDONLY, 0));
-    ss::detail::release_cached_pages(file.get(), {});
+    posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 };
 
-/// Seconds in each round.
+/// The seconds of each round. The pairs are for plain I/O: through the page cache, then direct.
 struct timings {
   std::vector<double> save, load;
   std::array<std::vector<double>, 2> write, read_twice;
@@ -113,7 +117,7 @@ timings measure_rank(ss::communicator_ref ranks, const fs::path& folder, std::si
   };
 
   meet();
-  std::ofstream("/proc/self/clear_refs") << "5";  // Restarts the peak.
+  std::ofstream("/proc/self/clear_refs") << "5";  // This resets the peak of resident memory.
   const double resident = status_mib("VmRSS:");
   timings taken;
   for (int round = 0; round < rounds; ++round) {
@@ -141,7 +145,7 @@ timings measure_rank(ss::communicator_ref ranks, const fs::path& folder, std::si
   return taken;
 }
 
-/// The median over rounds.
+/// Our speed as a percentage of plain I/O's, as the median over the rounds.
 double speed_against(const std::vector<double>& ours, std::vector<double> plain) {
   std::ranges::transform(plain, ours, plain.begin(), std::divides{});
   return 100 * bench::median_of(plain);

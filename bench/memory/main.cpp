@@ -1,4 +1,5 @@
-// Memory against the plan, and file offload against the disk. Each line is a row of a table.
+// Compares the memory that is used with the plan, and file offload with plain transfers of the same
+// bytes. Each run prints one row of a table, whose heading bench/run prints.
 //
 //   memory_benchmark plan STAGE                2,000 steps on 2 thread ranks
 //   memory_benchmark disk FOLDER uring|plain   a model whose state is many times its memory budget
@@ -14,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include <shardstep/detail/file/scratch_file.hpp>
 #include <shardstep/shardstep.hpp>
 
 #include "../equal_units.hpp"
@@ -96,10 +98,10 @@ void outgrow_the_budget(const std::string& folder, ss::zero_stage stage, bool ur
   const auto rewrite = [&](bool reads) {
     for (std::size_t offset = 0; offset < read; offset += buffer.span().size()) {
       if (reads) {
-        plain.transfer(ss::detail::io_direction::read, offset, buffer.span());
+        plain.transfer({ss::detail::io_direction::read, offset, buffer.span()});
       }
       if (!reads || offset < written) {
-        plain.transfer(ss::detail::io_direction::write, offset, buffer.span());
+        plain.transfer({ss::detail::io_direction::write, offset, buffer.span()});
       }
     }
   };

@@ -9,7 +9,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-// The linker sends the library's calls to the first of each pair.
+// With --wrap, the linker sends the library's calls to `wrapped_*`, and `real_*` to the C library.
 ssize_t wrapped_pread(int file, void* to, size_t bytes, off_t offset) asm("__wrap_pread");
 ssize_t real_pread(int file, void* to, size_t bytes, off_t offset) asm("__real_pread");
 ssize_t wrapped_pwrite(int file, const void* from, size_t bytes, off_t offset) asm("__wrap_pwrite");
@@ -40,7 +40,7 @@ bool take_space(std::size_t bytes) {
   return has_room;
 }
 
-/// How many bytes may move, or -1.
+/// Counts a transfer. Returns how many of its bytes may move, or -1 with `errno` set.
 ssize_t admit(int file, const void* memory, std::size_t bytes, off_t offset, bool writes) {
   const std::scoped_lock lock(the_disk.mutex);
   const test::disk_faults& faults = the_disk.faults;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Injects disk faults, by standing between the library and its system calls.
+
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -7,7 +9,7 @@
 
 namespace test {
 
-/// How the plain file calls of this process behave. io_uring's transfers do not come this way.
+/// The faults of this process's file calls. Transfers through io_uring are not affected.
 struct disk_faults {
   /// Longer reads and writes are cut short, and every third is interrupted.
   std::size_t longest_transfer = SIZE_MAX;
@@ -18,7 +20,7 @@ struct disk_faults {
   std::size_t space = SIZE_MAX;
   /// This read or write, counted from 1, fails with EIO.
   std::size_t failing_transfer = 0;
-  /// Syncing says that earlier writes failed.
+  /// fdatasync fails, as it does when an earlier write failed in the page cache.
   bool loses_writes = false;
 };
 
@@ -30,7 +32,7 @@ class faulty_disk {
   faulty_disk& operator=(const faulty_disk&) = delete;
   ~faulty_disk() { set({}); }
 
-  /// Also restarts the counts.
+  /// Replaces the faults, and resets the two counts below.
   static void set(const disk_faults& faults);
   static std::size_t transfers();
   /// Transfers whose address, offset or length is no multiple of 64 KiB.

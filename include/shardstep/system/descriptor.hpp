@@ -1,10 +1,12 @@
 #pragma once
 
+// Ownership of a POSIX file descriptor.
+
 #include <unistd.h>
 
 namespace shardstep::detail {
 
-/// Closes a file descriptor, unless that is negative.
+/// Closes its descriptor when it is destroyed. A negative one, from a failed open, is left alone.
 class owned_descriptor {
  public:
   explicit owned_descriptor(int number) : number_(number) {}

@@ -238,9 +238,10 @@ class shard_array {
       return;
     }
     team_.use_files([&] {
-      file_->write<T>(position(mine), [&](std::size_t done, std::span<T> stretch) {
-        convert_on_host(from.subspan(done, stretch.size()), stretch);
-      });
+      std::vector<T> stored(from.size());
+      convert_on_host(from, std::span{stored});
+      file_->copy_in(as_bytes(std::span{stored}), width().bytes_of(position(mine)),
+                     [](auto part, auto to) { std::ranges::copy(part, to.begin()); });
     });
   }
 
@@ -250,9 +251,10 @@ class shard_array {
       queue.download(std::span<const T>{bytes_as<T>(bytes_at(source))}, values);
     } else if (!values.empty()) {
       team_.use_files([&] {
-        file_->read<T>(position(source), [&](std::size_t done, std::span<const T> stretch) {
-          convert_on_host(stretch, values.subspan(done, stretch.size()));
-        });
+        std::vector<T> stored(values.size());
+        file_->copy_out(width().bytes_of(position(source)), as_writable_bytes(std::span{stored}),
+                        [](auto part, auto to) { std::ranges::copy(part, to.begin()); });
+        convert_on_host(std::span<const T>{stored}, values);
       });
     }
   }

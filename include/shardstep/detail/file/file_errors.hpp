@@ -1,5 +1,7 @@
 #pragma once
 
+// The errors about named files, and helpers that quote a file's contents safely.
+
 #include <cerrno>
 #include <cstddef>
 #include <string>
@@ -10,7 +12,8 @@
 
 namespace shardstep::detail {
 
-/// Text from a file, cut short and without control characters, so that it is fit for a message.
+/// Makes text from a file fit for a message: it is cut short between two UTF-8 characters, and
+/// control characters become question marks.
 inline std::string excerpt(std::string_view text, std::size_t longest = 120) {
   const auto continues_a_letter = [&](std::size_t i) {
     return (static_cast<unsigned char>(text[i]) & 0xc0U) == 0x80U;
@@ -27,17 +30,20 @@ inline std::string excerpt(std::string_view text, std::size_t longest = 120) {
 
 inline std::string in_quotes(std::string_view name) { return concat("'", excerpt(name), "'"); }
 
+/// Throws `damaged_file_error`. The pieces of `fault` say what is wrong with the file.
 template <class... Pieces>
 [[noreturn]] void fail_damaged(const std::string& path, const Pieces&... fault) {
   fail<damaged_file_error>("cannot use '", path, "': ", fault...,
                            "; check the path, or restore it from a good copy");
 }
 
+/// Throws `io_error` for a path at which ranks see different things.
 [[noreturn]] inline void fail_unshared(const std::string& path) {
   fail<io_error>("ranks do not all find the same '", path,
                  "'; keep checkpoints on a file system that every rank sees");
 }
 
+/// Throws `io_error` for a failed system call: "cannot <verb> '<path>': <cause>".
 [[noreturn]] inline void fail_on_file(std::string_view verb, const std::string& path,
                                       int cause = errno) {
   fail<io_error>("cannot ", verb, " '", path, "': ", describe_errno(cause),

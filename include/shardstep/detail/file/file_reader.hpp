@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads a checkpoint or a file of weights in fixed memory, and leaves nothing in the page cache.
+
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -12,16 +14,13 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include <shardstep/core/blocks.hpp>
+#include <shardstep/detail/file/double_buffer.hpp>
 #include <shardstep/detail/file/file_errors.hpp>
-#include <shardstep/detail/file/streaming.hpp>
-#include <shardstep/system/descriptor.hpp>
 
 namespace shardstep::detail {
 
-/// Changes when a file is rewritten.
+/// A file's size and time of modification, which tell whether it has been rewritten.
 struct file_stamp {
   std::size_t bytes = 0;
   std::array<std::int64_t, 2> modified{};
@@ -29,25 +28,30 @@ struct file_stamp {
   friend bool operator==(const file_stamp&, const file_stamp&) = default;
 };
 
-class file_reader {
+/// A missing, short or unreadable file is a `damaged_file_error`, and any other failure, such as a
+/// lack of permission, is an `io_error`. Do not use a reader again after a read has thrown.
+class file_reader final : open_file {
  public:
-  /// A FIFO would block without O_NONBLOCK, which means nothing to a regular file.
+  /// O_NONBLOCK keeps a FIFO from blocking the open. It means nothing to a regular file.
   explicit file_reader(std::string path)
-      : path_(std::move(path)),
-        file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK, 0)),
+      : open_file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK, 0)),
+        path_(std::move(path)),
         size_(stamp().bytes),
         buffers_(size_) {
-    set_direct_io(file_.get(), true);
-    posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);  // No pages but those that we release.
+    set_direct(true);
+    // The kernel's own reading ahead would cache pages that we never release.
+    posix_fadvise(descriptor(), 0, 0, POSIX_FADV_RANDOM);
   }
 
   [[nodiscard]] const std::string& path() const { return path_; }
+  /// The size that the file had when it was opened.
   [[nodiscard]] std::size_t size() const { return size_; }
 
+  /// The stamp that the file has now.
   [[nodiscard]] file_stamp stamp() const {
     struct stat status{};
-    if (file_.get() < 0 || fstat(file_.get(), &status) != 0) {
-      fail_to_read();
+    if (descriptor() < 0 || fstat(descriptor(), &status) != 0) {
+      fail_to_read(errno);
     }
     if (!S_ISREG(status.st_mode)) {
       fail_damaged(path_, "it is not a regular file");
@@ -56,82 +60,80 @@ class file_reader {
             {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}};
   }
 
-  /// Calls `take(some)` for consecutive parts of `bytes`. Reads ahead as far as `wanted_until`, and
-  /// no further.
+  /// Calls `take(span)` with consecutive parts of the range `bytes`. If the caller will go on
+  /// reading up to the offset `wanted_until`, this reads ahead that far.
   template <class Take>
   void visit(index_range bytes, std::size_t wanted_until, Take take) {
     if (bytes.end > size_) {
       fail_damaged(path_, "it ends too soon, after ", size_, " bytes");
     }
     while (!bytes.empty()) {
-      if (bytes.begin < held_.begin || bytes.begin >= held_.end) {
-        advance(bytes.begin / io_alignment * io_alignment,
-                std::clamp(wanted_until, bytes.end, size_));
+      if (bytes.begin < in_front_.begin || bytes.begin >= in_front_.end) {
+        bring_to_front(bytes.begin / io_alignment * io_alignment,
+                       std::clamp(wanted_until, bytes.end, size_));
       }
-      const index_range some = bytes.clipped_to(held_);
-      take(std::span<const std::byte>{buffers_.callers()}.subspan(some.begin - held_.begin,
-                                                                  some.size()));
-      bytes.begin = some.end;
+      const index_range part = bytes.clipped_to(in_front_);
+      take(std::span<const std::byte>{buffers_.front()}.subspan(part.begin - in_front_.begin,
+                                                                part.size()));
+      bytes.begin = part.end;
     }
   }
 
+  /// Fills `to` with the bytes from `offset` on, and reads ahead as `visit` does.
   void read(std::size_t offset, std::span<std::byte> to, std::size_t wanted_until = 0) {
-    visit({offset, offset + to.size()}, wanted_until, [&](std::span<const std::byte> some) {
-      std::memcpy(to.data(), some.data(), some.size());
-      to = to.subspan(some.size());
+    visit({offset, offset + to.size()}, wanted_until, [&](std::span<const std::byte> part) {
+      std::memcpy(to.data(), part.data(), part.size());
+      to = to.subspan(part.size());
     });
   }
 
  private:
-  [[noreturn]] void fail_to_read() const {
-    if (errno == ENOENT || errno == ENOTDIR || errno == EIO) {
-      fail_damaged(path_, describe_errno(errno));
-    }
-    fail_on_file("read", path_);
-  }
-
-  void advance(std::size_t begin, std::size_t until) {
-    if (coming_.empty() || coming_.begin != begin) {
-      fetch(begin, until);
+  /// Makes the front buffer start at `begin`, and reads ahead if it ends before `until`.
+  void bring_to_front(std::size_t begin, std::size_t until) {
+    if (in_back_.empty() || in_back_.begin != begin) {
+      start_reading(begin, until);
     }
     buffers_.swap();
-    held_ = std::exchange(coming_, {});
-    if (held_.end < until) {
-      fetch(held_.end, until);
+    in_front_ = std::exchange(in_back_, {});
+    if (in_front_.end < until) {
+      start_reading(in_front_.end, until);
     }
   }
 
-  void fetch(std::size_t begin, std::size_t until) {
-    const std::span<std::byte> memory = buffers_.moving();
-    const std::size_t aligned = std::min(memory.size(), round_up(until - begin, io_alignment));
-    coming_ = {begin, std::min(size_, begin + aligned)};
-    buffers_.start([this, bytes = coming_, to = memory.first(aligned)] { transfer(bytes, to); });
+  void start_reading(std::size_t begin, std::size_t until) {
+    const std::span<std::byte> memory = buffers_.back();
+    const std::size_t size = std::min(memory.size(), round_up(until - begin, io_alignment));
+    in_back_ = {begin, std::min(size_, begin + size)};
+    buffers_.start(*this, {io_direction::read, begin, memory.first(size), size - in_back_.size()});
   }
 
-  /// `to` may reach past the end of the file.
-  void transfer(index_range bytes, std::span<std::byte> to) const {
-    for (std::size_t done = 0; done < bytes.size();) {
-      const ssize_t moved = pread(file_.get(), to.data() + done, to.size() - done,
-                                  static_cast<off_t>(bytes.begin + done));
-      if (moved == 0) {
-        fail_damaged(path_, "it shrank while it was being read");
-      }
-      if (moved < 0 && !worth_retrying(file_.get())) {
-        fail_to_read();
-      }
-      done += static_cast<std::size_t>(std::max<ssize_t>(moved, 0));
+  void transfer(io_request request) const override {
+    open_file::transfer(request);
+    if (!is_direct()) {
+      release_cached_pages(request.offset, request.memory.size());
     }
-    if (!has_direct_io(file_.get())) {
-      release_cached_pages(file_.get(), {bytes.begin, bytes.begin + to.size()});
+  }
+
+  [[noreturn]] void fail_transfer(const io_request& /*request*/, int cause) const override {
+    if (cause == 0) {
+      fail_damaged(path_, "it shrank while it was being read");
     }
+    fail_to_read(cause);
+  }
+
+  [[noreturn]] void fail_to_read(int cause) const {
+    if (cause == ENOENT || cause == ENOTDIR || cause == EIO) {
+      fail_damaged(path_, describe_errno(cause));
+    }
+    fail_on_file("read", path_, cause);
   }
 
   std::string path_;
-  owned_descriptor file_;
   std::size_t size_;
-  index_range held_;
-  index_range coming_;
-  double_buffer buffers_;
+  /// The bytes of the file that each buffer holds, or is being filled with.
+  index_range in_front_;
+  index_range in_back_;
+  double_buffer buffers_;  // It is last, so that its transfer ends before the rest is destroyed.
 };
 
 }  // namespace shardstep::detail

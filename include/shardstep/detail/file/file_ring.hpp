@@ -1,5 +1,7 @@
 #pragma once
 
+// A pipelined pass over arrays that are offloaded to disk, as an optimizer step makes.
+
 #include <algorithm>
 #include <cstddef>
 #include <memory>
@@ -17,7 +19,7 @@
 
 namespace shardstep::detail {
 
-/// One of several files that hold equally many elements.
+/// One file of a pass, and whether the pass reads and writes it. All have equally many elements.
 struct file_stream {
   const scratch_file* file;
   array_width width;
@@ -25,7 +27,8 @@ struct file_stream {
   bool is_written;
 };
 
-/// Takes files through a fixed ring of buffers, a chunk at a time:
+/// Takes files through a fixed ring of buffers, a chunk of elements at a time, so that transfers
+/// overlap the caller's work:
 ///
 ///   reading   chunks c + 1 and c + 2
 ///   caller    chunk c
@@ -34,19 +37,21 @@ class file_ring {
  public:
   static constexpr std::size_t depth = 4;
 
-  /// Chunks of a multiple of this many elements start on an aligned byte. It is a power of two.
+  /// The fewest elements of this width that fill whole aligned blocks. It is a power of two, and
+  /// a chunk's size must be a multiple of it.
   static constexpr std::size_t granule_of(array_width width) {
     return io_alignment / std::gcd(io_alignment, width.bytes) * width.elements;
   }
 
-  /// At most `wanted`, and small enough that the ring is no more than an eighth of the files.
+  /// The elements in a chunk: at most `wanted`, and few enough that the ring is no more than an
+  /// eighth of the files, but at least one `granule`.
   static constexpr std::size_t chunk_size_for(std::size_t elements, std::size_t wanted,
                                               std::size_t granule) {
     const std::size_t most = std::min({wanted, elements / (8 * depth), std::size_t{1} << 28U});
     return std::max(granule, most / granule * granule);
   }
 
-  /// `chunk_bytes` is what one chunk takes of all files.
+  /// The host memory that a ring takes. `chunk_bytes` is the size of one chunk of all the files.
   static constexpr std::size_t footprint(std::size_t elements, std::size_t chunk_size,
                                          std::size_t chunk_bytes) {
     return io_buffer::footprint(std::min(depth, divide_up(elements, chunk_size)) * chunk_bytes);
@@ -58,18 +63,19 @@ class file_ring {
         chunk_size_(chunk_size),
         chunks_(divide_up(elements, chunk_size)),
         buffers_(std::min(depth, chunks_) * bytes_before(streams_.size()), memory),
-        queue_(make_io_queue(depth * streams_.size(), try_uring)) {}
+        queue_(std::make_unique<io_queue>(depth * streams_.size(),
+                                          try_uring ? io_method::uring : io_method::thread)) {}
 
   [[nodiscard]] std::size_t bytes() const { return buffers_.bytes(); }
 
-  /// Such as "io_uring, direct I/O".
+  /// Describes the method to the user, such as "io_uring, direct I/O".
   [[nodiscard]] std::string method() const {
     const bool direct = std::all_of(streams_.begin(), streams_.end(),
                                     [](const file_stream& s) { return s.file->is_direct(); });
     return queue_->name() + (direct ? ", direct I/O" : ", through the page cache");
   }
 
-  /// Where an element of `file` is during its chunk's turn.
+  /// The address of an element of `file` while `pass` has its chunk in the ring.
   [[nodiscard]] std::byte* staged(const scratch_file* file, std::size_t element) const {
     const auto stream = std::find_if(streams_.begin(), streams_.end(),
                                      [&](const file_stream& s) { return s.file == file; });
@@ -78,8 +84,8 @@ class file_ring {
     return chunk.data() + stream->width.bytes_for(element % chunk_size_);
   }
 
-  /// Calls `work(chunk)` for each in turn, and returns when all are written. Nothing is in flight
-  /// afterwards, even if this throws.
+  /// Calls `work(chunk)` for each chunk in turn, and returns when all are written. No transfer is
+  /// in flight afterwards, even if this throws.
   template <class Work>
   void pass(Work work) const {
     try {
@@ -91,7 +97,7 @@ class file_ring {
         work(chunk);
         start(chunk, io_direction::write);
         if (const std::size_t ahead = chunk + depth - 1; ahead < chunks_) {
-          wait(ahead);  // Its buffers were the previous chunk's.
+          wait(ahead);  // The previous chunk is being written from the same buffers.
           start(ahead, io_direction::read);
         }
       }
@@ -102,13 +108,13 @@ class file_ring {
         stream.file->confirm_writes();
       }
     } catch (...) {
-      come_to_rest();
+      drain();
       throw;
     }
   }
 
  private:
-  /// What a chunk takes of the earlier streams.
+  /// The bytes of one chunk of the streams before this one.
   [[nodiscard]] std::size_t bytes_before(std::size_t stream) const {
     std::size_t bytes = 0;
     for (const file_stream& earlier : std::span{streams_}.first(stream)) {
@@ -134,7 +140,7 @@ class file_ring {
         const std::span<std::byte> memory = buffer(chunk, s);
         const std::size_t offset = chunk * memory.size();
         const std::size_t size = std::min(memory.size(), stream.file->bytes() - offset);
-        queue_->start(tag(chunk, s), {stream.file, direction, offset, memory.first(size)});
+        queue_->start(tag(chunk, s), *stream.file, {direction, offset, memory.first(size)});
       }
     }
   }
@@ -145,7 +151,8 @@ class file_ring {
     }
   }
 
-  void come_to_rest() const {
+  /// Waits for every transfer, and ignores their errors.
+  void drain() const {
     for (std::size_t each = 0; each < depth * streams_.size(); ++each) {
       try {
         queue_->wait(each);

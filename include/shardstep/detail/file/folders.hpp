@@ -1,6 +1,7 @@
 #pragma once
 
-// Changes to folders that outlast a crash of the machine.
+// Paths and folders. Each change that is made here is synced, so it outlasts a crash of the
+// machine.
 
 #include <cerrno>
 #include <cstdio>
@@ -19,11 +20,12 @@
 
 namespace shardstep::detail {
 
-/// One spelling for "run", "./run" and "run/".
+/// Gives "run", "./run" and "run/" one spelling. It keeps "..", because after a symbolic link that
+/// does not undo the step before it.
 inline std::string normal_path(const std::filesystem::path& path) {
   std::filesystem::path normal;
   for (const std::filesystem::path& step : path) {
-    if (!step.empty() && step != ".") {  // ".." stays: after a link it is not the step before.
+    if (!step.empty() && step != ".") {
       normal /= step;
     }
   }
@@ -39,7 +41,7 @@ inline std::string parent_of(const std::string& path) {
   return parent.empty() ? "." : parent;
 }
 
-/// `not_found` if there is nothing there. Throws if that cannot be told.
+/// Returns `not_found` if nothing is at `path`. Throws `io_error` if the system cannot tell.
 inline std::filesystem::file_type type_of(const std::string& path) {
   std::error_code fault;
   const std::filesystem::file_type type = std::filesystem::status(path, fault).type();
@@ -66,6 +68,7 @@ inline std::vector<std::string> names_in(const std::string& folder) {
   return names;
 }
 
+/// Returns a descriptor, which the caller must close.
 inline int open_folder(const std::string& folder) {
   const int number = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
   if (number < 0) {
@@ -74,7 +77,7 @@ inline int open_folder(const std::string& folder) {
   return number;
 }
 
-/// Puts a folder's list of names on the disk, where its file system can.
+/// Writes a folder's list of names to the disk, if its file system supports that.
 inline void sync_folder(const std::string& folder) {
   const owned_descriptor opened(open_folder(folder));
   if (fsync(opened.get()) != 0 && errno != EINVAL) {
@@ -95,7 +98,7 @@ inline void make_folders(const std::string& folder) {
   }
 }
 
-/// Gives a file or folder, which is on the disk already, its final name in one step.
+/// Gives a file or folder its final name, atomically. Its contents must be synced already.
 inline void publish(const std::string& draft, const std::string& path) {
   if (std::rename(draft.c_str(), path.c_str()) != 0) {
     fail_on_file("give its final name to", draft);
