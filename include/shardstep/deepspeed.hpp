@@ -1,6 +1,7 @@
 #pragma once
 
-// DeepSpeed's ds_config.json, and the optimizer that it describes. It needs no further library.
+// Reads DeepSpeed's ds_config.json and builds the optimizer that it describes. It needs no further
+// library.
 
 #include <utility>
 
@@ -9,7 +10,8 @@
 
 namespace shardstep::deepspeed {
 
-/// Collective, as the constructor that it calls.
+/// Builds the optimizer that `settings` describes. It is collective: every rank must call it.
+/// Throws `usage_error` if the config was read for another number of ranks.
 template <compute_device Device = cpu<>>
 [[nodiscard]] any_optimizer<Device> make_optimizer(layout model, const config& settings,
                                                    communicator_ref ranks,

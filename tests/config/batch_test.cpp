@@ -10,7 +10,7 @@ std::string batch_keys(const std::string& total, const std::string& micro,
          "\ngradient_accumulation_steps: " + steps;
 }
 
-/// On 2 ranks, for a trainer that would take 3 x 5.
+/// A trainer on 2 ranks whose own micro-batch is 3 and whose own accumulation is 5.
 ds::trainer_values batch_trainer() {
   return {.ranks = 2, .micro_batch_size = 3, .accumulation_steps = 5};
 }

@@ -28,7 +28,7 @@ void require_one_short_line(std::string_view message, std::string_view start) {
           std::ranges::none_of(message, [](unsigned char letter) { return letter < ' '; }));
 }
 
-/// A throw from the checks after `parse` ends the run.
+/// Returns nothing if `parse` refuses the text. An exception from the later checks is a finding.
 template <class Parse>
 std::optional<ds::config> checked(Parse parse, std::string_view text) {
   ds::config config;

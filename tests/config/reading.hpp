@@ -1,9 +1,13 @@
 #pragma once
 
+// Helpers that read a config from a string, and check its notes or its error.
+
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include <shardstep/deepspeed/read_config.hpp>
+#include <shardstep/rules/rule.hpp>
 
 #include "support/catch.hpp"
 #include "support/refusal.hpp"
@@ -13,7 +17,7 @@ namespace ds = shardstep::deepspeed;
 
 namespace test {
 
-/// As if `text` were the file "ds.json".
+/// Reads `text` as if it were the file "ds.json".
 inline ds::config read(std::string_view text, const ds::trainer_values& trainer = {}) {
   return ss::detail::configs::parse_for_training(text, "ds.json", trainer);
 }
@@ -26,7 +30,7 @@ inline std::string notes_of(const ds::config& config) {
   return all;
 }
 
-/// Such as "lion lr=0.001 beta1=0.9 ...".
+/// Describes a rule, such as "lion lr=0.001 beta1=0.9 ...".
 inline std::string text_of(const ss::any_rule& rule) {
   std::string text;
   const auto add = [&](std::string_view name, double value) {

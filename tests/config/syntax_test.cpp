@@ -105,6 +105,17 @@ TEST_CASE("a config may have any editor's encoding and line ends") {
   }
 }
 
+TEST_CASE("UTF-16 with a lone surrogate or an odd last byte is still read") {
+  const bool big_endian = GENERATE(false, true);
+  const std::u16string start =
+      u"zero_optimization: {stage: 1, offload_optimizer: {device: nvme, nvme_path: '";
+  const std::u16string broken{0xdc00, u'a', 0xd800, 0xd83d, 0xde00, 0xd800};
+  const std::string bytes = as_utf16(start + broken + u"'}} #" + broken, big_endian);
+  for (const std::string& text : {bytes, bytes + "x"}) {
+    CHECK(test::read(text).options.offload.folder == "\ufffda\ufffd😀\ufffd");
+  }
+}
+
 TEST_CASE("a string without quotes keeps all but a trailing comma or comment") {
   CHECK(folder_written_as("/a b/c#1//d  ") == "/a b/c#1//d");
   CHECK(folder_written_as("/a,b, c,") == "/a,b, c");

@@ -44,7 +44,7 @@ void backward(ss::any_optimizer<>& optimizer, float value) {
 
 using micro_batch_pass = std::function<void(ss::any_optimizer<>&, int samples)>;
 
-/// Returns the last weight.
+/// Trains as the config at `path` says, and returns the tensor's last weight.
 float train(const std::string& path, ss::communicator_ref ranks, std::int64_t steps,
             const micro_batch_pass& forward_and_backward) {
   const ss::layout layout = one_tensor();

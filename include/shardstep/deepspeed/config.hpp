@@ -1,5 +1,7 @@
 #pragma once
 
+// What goes into reading a DeepSpeed config, `trainer_values`, and what comes out, `config`.
+
 #include <concepts>
 #include <cstdint>
 #include <optional>
@@ -16,34 +18,35 @@
 
 namespace shardstep::deepspeed {
 
-/// What the trainer brings to a config: its ranks, and the value of each "auto".
+/// What the training program supplies to a config: its number of ranks, and the value of each key
+/// that the file sets to "auto".
 struct trainer_values {
   int ranks = 1;
-  /// Also the rule of a config that has no "optimizer".
+  /// It is also used if the config has no "optimizer".
   any_rule rule = adamw{.weight_decay = 0.0};
   precision_id precision = precision_id::fp32;
   zero_stage stage{0};
-  /// Also the batch of a config that gives none.
+  /// These two are also used if the config gives no batch size.
   int micro_batch_size = 1;
   int accumulation_steps = 1;
   std::int64_t warmup_steps = 1000;
   /// It has no default: a schedule that leaves its end to "auto" is refused without it.
   std::optional<std::int64_t> total_steps{};
   double max_grad_norm = 1.0;
-  /// Also every option that the config has no key for, such as the budget. Its own `max_grad_norm`
-  /// plays no part, so that setting another option cannot turn clipping off.
+  /// It also supplies every option that a config has no key for, such as the budget. Its own
+  /// `max_grad_norm` is ignored, so that setting another option cannot turn clipping off.
   zero_options options{};
 
   /// Which of the above win over the file, as flags on a command line should.
   struct {
     bool rule = false;
-    /// The rule's rate, and with it the schedule's peak.
+    /// The rule's learning rate, which is then the schedule's peak too.
     bool lr = false;
     bool precision = false;
     bool stage = false;
     bool micro_batch_size = false;
     bool accumulation_steps = false;
-    /// The tiers of `options.offload`, as far as the stage has those shards, and its folder.
+    /// The folder and tiers of `options.offload`. Weights and gradients move only at stage 3.
     bool offload = false;
   } overrides{};
 };
@@ -57,14 +60,15 @@ struct config {
   zero_stage stage{0};
   zero_options options{};
   int ranks = 1;
-  /// Samples for each rank, in each of a step's `accumulation_steps` backward passes.
+  /// The samples that each rank takes in each of a step's `accumulation_steps` backward passes.
   int micro_batch_size = 1;
   int accumulation_steps = 1;
   std::optional<any_schedule> schedule{};
-  /// A line for each key that has no effect, or not quite DeepSpeed's. Show them to the user.
+  /// One line for each key that has no effect, or not quite the effect that it has in DeepSpeed.
+  /// Show them to the user.
   std::vector<std::string> notes{};
 
-  /// `rule` as the schedule has it at update `step`, from 1.
+  /// `rule` with the rate and momentum that the schedule gives update `step`, counted from 1.
   [[nodiscard]] any_rule rule_at(std::int64_t step) const {
     any_rule scheduled = rule;
     const auto rate = [step](const auto& chosen) { return chosen(step); };
@@ -82,8 +86,9 @@ struct config {
     return scheduled;
   }
 
-  /// Call it before each `step`. It goes by the optimizer's own count, so a skipped step does not
-  /// advance the schedule, and a checkpoint restores it.
+  /// Gives the optimizer the rate and momentum of its next update; call it before each `step`. It
+  /// uses the optimizer's own step count, so a skipped step does not advance the schedule, and
+  /// loading a checkpoint restores it.
   template <class Optimizer>
     requires requires(Optimizer& optimizer) {
       { optimizer.step_count() } -> std::convertible_to<std::int64_t>;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The three batch sizes: total = micro-batch x accumulation x ranks.
+// Reads the three batch sizes: total = micro-batch x accumulation x ranks.
 
 #include <cstdint>
 
@@ -12,7 +12,7 @@ namespace shardstep::detail::configs {
 
 inline constexpr std::int64_t largest_batch = 1'000'000'000;
 
-/// 0 is not known.
+/// A size of 0 means that it is not known.
 struct batch_sizes {
   std::int64_t total = 0;
   std::int64_t micro = 0;
@@ -48,7 +48,8 @@ class batch_reader {
     return all;
   }
 
-  /// All that memory depends on. A config is often planned for other ranks than it was written for.
+  /// Of the three sizes, only the accumulation affects memory. They need not agree here, because a
+  /// config is often planned for another number of ranks than it was written for.
   [[nodiscard]] std::int64_t accumulation_for_memory() const {
     const auto lenient = [&](const entry& given) {
       std::int64_t size = 0;
@@ -70,12 +71,13 @@ class batch_reader {
     return given.whole(0, 1, largest_batch);
   }
 
-  /// Any two give the third, rounded up. The trainer's values go only where the file allows.
+  /// Fills in the micro-batch and the accumulation. Any two sizes give the third, rounded up. The
+  /// trainer's values are used only for what the file leaves open.
   [[nodiscard]] batch_sizes completed(batch_sizes sizes) const {
     const auto rest = [&](std::int64_t known) {
       return (sizes.total - 1) / (known * trainer_->ranks) + 1;
     };
-    const bool from_trainer = accumulation_.is_present();  // but it gave no number
+    const bool from_trainer = accumulation_.is_present();  // It is "auto", if it is unknown.
     if (sizes.micro == 0 &&
         (sizes.total == 0 || (sizes.accumulation == 0 && micro_.is_auto() && !from_trainer))) {
       sizes.micro = trainer_->micro_batch_size;

@@ -19,24 +19,28 @@
 
 namespace shardstep::detail::configs {
 
+/// A parsed config, and the record of what has been read from it.
 struct document {
   std::string file;
   node root;
   /// Every path that a reader has asked for, whether or not the file has it.
   std::set<std::string> known{};
+  /// The nodes that a reader has looked up. Keys within them may still be unused.
   std::set<const node*> visited{};
-  /// Accounted for, with all that is in them.
+  /// The nodes that need no further note, and neither do the keys within them.
   std::set<const node*> settled{};
-  /// By line.
+  /// The notes for the user, ordered by their line in the file.
   std::multimap<std::size_t, std::string> notes{};
 };
 
-/// A key that the file may lack; `null` is as if it did. An accessor's argument stands in for a
-/// missing key, and so for "auto" unless there is a second. Each refuses a value of the wrong type.
+/// A key of a config, which the file may lack. A key that is `null` counts as missing. The typed
+/// accessors (`flag`, `number`, `whole`, `text`) return `otherwise` if the key is missing or
+/// "auto", and throw `usage_error` if its value has the wrong type.
 class entry {
  public:
   explicit entry(document& whole) : whole_(&whole), node_(&whole.root), line_(whole.root.line) {}
 
+  /// Looks up a member, and records that it was asked for.
   [[nodiscard]] entry operator[](std::string_view key) const {
     if (is_set()) {
       require(is_object(), "an object, in braces");
@@ -52,7 +56,7 @@ class entry {
     return member;
   }
 
-  /// For a key with several spellings, of which the first that is present counts.
+  /// Looks up a key that has several spellings. The first that is present wins.
   [[nodiscard]] entry either(std::initializer_list<std::string_view> keys) const {
     entry chosen = (*this)[*keys.begin()];
     for (const std::string_view key : std::span{keys}.subspan(1)) {
@@ -65,13 +69,14 @@ class entry {
     return chosen;
   }
 
-  /// One of the `children`.
+  /// The entry for one of the `children`. Unlike `operator[]`, it records nothing.
   [[nodiscard]] entry inner(const node& child) const {
     const bool null = child.kind == node::form::bare && is_null(child.text);
     return {*whole_, null ? nullptr : &child, is_list() ? path_ : path_to(path_, child.key),
             child.line};
   }
-  /// For the members of a section that is written as a plain value, and so has none.
+  /// This entry if it is an object, and otherwise a missing one. Use it to look into a section that
+  /// may be written as a plain value, as in `"fp16": true`.
   [[nodiscard]] entry members() const {
     return {*whole_, is_object() ? node_ : nullptr, path_, line_};
   }
@@ -100,7 +105,7 @@ class entry {
     return is("true") || is("1");
   }
 
-  /// No key takes a negative number.
+  /// Refuses a negative number, since no key takes one.
   [[nodiscard]] double number(double otherwise) const {
     if (!is_set()) {
       return otherwise;
@@ -113,7 +118,7 @@ class entry {
     return number(is_auto() ? if_auto : if_missing);
   }
 
-  /// It may be written as 2e8. `most` must be exact as a double.
+  /// A whole number in a range, which may be written as 2e8. `most` must be exact as a double.
   [[nodiscard]] std::int64_t whole(std::int64_t otherwise, std::int64_t least,
                                    std::int64_t most) const {
     if (!is_set()) {
@@ -134,7 +139,7 @@ class entry {
     return node_->text;
   }
 
-  /// The position among `names` of this value, which is set and may be in any letter case.
+  /// The position of this value among `names`, in any letter case. The key must be set.
   [[nodiscard]] std::size_t choice(std::span<const std::string_view> names) const {
     const std::string typed = lower_case(text(""));
     std::string hint;
@@ -150,6 +155,7 @@ class entry {
     refuse(concat(shown(), " is not supported", hint, "; use ", either_of(names)));
   }
 
+  /// Throws `usage_error`, with the file, line and key before `fault`.
   [[noreturn]] void refuse(std::string_view fault) const {
     fail(place(whole_->file, line_, path_), fault);
   }
@@ -160,9 +166,9 @@ class entry {
     }
   }
 
-  /// Runs one of the library's own checks, and gives its refusal this place.
+  /// Runs one of the library's own checks, and adds the file, line and key to its `usage_error`.
   template <class Check>
-  void vouch_for(Check check) const {
+  void with_key_context(Check check) const {
     try {
       check();
     } catch (const usage_error& refusal) {
@@ -170,7 +176,7 @@ class entry {
     }
   }
 
-  /// Runs `read`, and turns its refusal into a note.
+  /// Runs `read`, and turns its `usage_error` into a note that says what is done `instead`.
   template <class Read>
   void tolerate(Read read, std::string_view instead) const {
     try {
@@ -184,9 +190,10 @@ class entry {
     whole_->notes.emplace(line_, concat(place(whole_->file, line_, path_), text));
   }
 
-  /// Nothing more is to be said of this key, or of any within it.
+  /// Keeps this key, and all keys within it, out of the report of unused keys.
   void settle() const { whole_->settled.insert(node_); }
 
+  /// Notes that the key has no effect, unless it is missing or settled already.
   void no_effect(std::string_view why) const {
     if (is_present() && !whole_->settled.contains(node_)) {
       note(concat("no effect: ", why));
@@ -198,6 +205,7 @@ class entry {
   entry(document& whole, const node* value, std::string path, std::size_t line)
       : whole_(&whole), node_(value), path_(std::move(path)), line_(line) {}
 
+  /// The message without its leading "shardstep: ".
   static std::string_view reason_of(const usage_error& refusal) {
     const std::string_view text = refusal.what();
     return text.substr(text.find(' ') + 1);
@@ -216,7 +224,7 @@ class entry {
   document* whole_;
   const node* node_;
   std::string path_;
-  /// Of a missing key, that of the nearest object.
+  /// For a missing key, this is the line of the nearest object around it.
   std::size_t line_;
 };
 

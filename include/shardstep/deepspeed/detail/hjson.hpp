@@ -1,8 +1,9 @@
 #pragma once
 
-// Hjson, which is what DeepSpeed reads its configs as: JSON with comments, optional commas, and
-// keys and strings without quotes. One difference is on purpose: Hjson takes a bare string to the
-// end of its line, so `True,` and `AdamW, // ours` keep their tails, and here they do not.
+// A parser of Hjson, the format in which DeepSpeed reads its configs: JSON with comments, optional
+// commas, and keys and strings without quotes. It differs from Hjson in one way, on purpose. Hjson
+// takes an unquoted string to the end of its line, so the comma of `True,` and the comment of
+// `AdamW, // ours` become part of the value. Here they do not.
 
 #include <algorithm>
 #include <charconv>
@@ -26,7 +27,7 @@ class hjson_parser {
  public:
   hjson_parser(std::string_view text, std::string_view file) : rest_(text), file_(file) {}
 
-  /// The outermost braces are optional.
+  /// Parses the whole text. The outermost braces are optional.
   node parse() {
     node root{.kind = node::form::object};
     skip_blanks();
@@ -66,7 +67,7 @@ class hjson_parser {
     return rest_.starts_with(start) && !take(start.size()).empty();
   }
 
-  /// What lies before `close`, which is passed over too.
+  /// Consumes the text up to and including `close`, and returns the part before it.
   std::string_view take_until(std::string_view close) {
     const std::size_t end = rest_.find(close);
     if (end == npos) {
@@ -79,7 +80,8 @@ class hjson_parser {
     return text.starts_with('#') || text.starts_with("//") || text.starts_with("/*");
   }
 
-  /// A config copied from a web page may be indented with no-break spaces.
+  /// Skips comments and white space. That includes no-break spaces, with which a config that was
+  /// copied from a web page may be indented.
   void skip_blanks() {
     while (true) {
       if (accept("/*")) {
@@ -92,7 +94,7 @@ class hjson_parser {
     }
   }
 
-  /// Passes blanks, and tells whether another member or item follows.
+  /// Returns whether another member or item of `parent` follows. If none does, consumes `close`.
   bool continues(const node& parent, std::string_view close) {
     skip_blanks();
     if (rest_.empty() && !close.empty()) {
@@ -132,7 +134,7 @@ class hjson_parser {
     return std::string{take(key.size())};
   }
 
-  /// With the comma after it, if there is one.
+  /// Reads a value, and the comma after it if there is one.
   void read_value(node& value, bool in_list, std::size_t depth) {
     if (++values_ > most_values || depth > deepest_nesting) {
       refuse(concat("a config may have at most ", most_values, " values, nested ", deepest_nesting,
@@ -145,12 +147,12 @@ class hjson_parser {
         value.children.push_back({.line = line_});
         read_value(value.children.back(), true, depth + 1);
       }
-    } else if (!rest_.starts_with("{{") && accept("{")) {  // Two are a template's placeholder.
+    } else if (!rest_.starts_with("{{") && accept("{")) {  // "{{" starts a placeholder.
       value.kind = node::form::object;
       read_members(value, true, depth + 1);
     } else if (rest_.starts_with('"') || rest_.starts_with('\'')) {
       value.kind = node::form::quoted;
-      // No key takes several lines, so their indentation may stay.
+      // No key takes a value of several lines, so we need not strip indentation as Hjson does.
       value.text = accept("'''") ? std::string{trimmed(take_until("'''"))} : read_quoted();
     } else {
       value.text = trimmed(take(bare_length(in_list)));
@@ -162,7 +164,8 @@ class hjson_parser {
     accept(",");
   }
 
-  /// Whether `text`, which follows a comma, is something other than more of a sentence.
+  /// Whether the comma before `text` ends an unquoted string. It does if a key, a comment, a
+  /// closing brace or the end of the line follows; otherwise it is part of the string.
   static bool starts_anew(std::string_view text) {
     text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t")));
     const std::size_t stop = text.find_first_of(": \t\n,\"'}");
@@ -170,6 +173,7 @@ class hjson_parser {
            (stop != npos && text[stop] == ':');
   }
 
+  /// The length of the unquoted value that comes next.
   [[nodiscard]] std::size_t bare_length(bool in_list) const {
     const std::string_view word = rest_.substr(0, rest_.find_first_of(" \t\n,}]#/"));
     const bool literal = is_null(word) || is_boolean(word) || number_in(word);
@@ -177,7 +181,7 @@ class hjson_parser {
     if (literal && next != npos && rest_[next] == '"') {  // Hjson would swallow the next key.
       return word.size();
     }
-    std::size_t brackets = 0;  // as in ${STAGE}
+    std::size_t brackets = 0;  // Those that are open within the value, as in ${STAGE}.
     for (std::size_t i = 0; i < rest_.size(); ++i) {
       const char letter = rest_[i];
       const bool may_end = (literal && i == word.size()) || (i > 0 && rest_[i - 1] == ' ') ||
@@ -208,18 +212,18 @@ class hjson_parser {
   }
 
   std::string read_escape() {
-    std::u16string units;  // A run of them, because a pair may be one letter.
+    std::string utf16;  // A run of \u escapes is converted at once, since two may be one character.
     while (rest_.starts_with("\\u") && rest_.size() >= 6) {
       unsigned unit = 0;
       const char* const digits = rest_.data() + 2;
       if (std::from_chars(digits, digits + 4, unit, 16).ptr != digits + 4 || unit == 0) {
         break;
       }
-      units += static_cast<char16_t>(unit);
+      utf16 += {static_cast<char>(unit / 256), static_cast<char>(unit % 256)};
       take(6);
     }
-    if (!units.empty()) {
-      return to_utf8(units);
+    if (!utf16.empty()) {
+      return from_utf16(utf16, /*big_endian=*/true);
     }
     constexpr std::string_view letters = "\"'\\/bfnrt";
     constexpr std::string_view meanings = "\"'\\/\b\f\n\r\t";
@@ -235,7 +239,7 @@ class hjson_parser {
   std::string_view file_;
   std::size_t line_ = 1;
   std::size_t values_ = 0;
-  /// Of the value that is being read.
+  /// The path of the value that is being read, for errors.
   std::string path_;
 };
 // NOLINTEND(misc-no-recursion)

@@ -1,5 +1,7 @@
 #pragma once
 
+// The tree that a config is parsed into, and helpers for the text in it.
+
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
@@ -22,7 +24,7 @@ struct node {
   enum class form : std::uint8_t { bare, quoted, list, object };
 
   form kind = form::bare;
-  /// Empty in a list.
+  /// It is empty for an item of a list.
   std::string key{};
   std::size_t line = 1;
   std::string text{};
@@ -31,18 +33,19 @@ struct node {
   [[nodiscard]] bool is_scalar() const { return kind == form::bare || kind == form::quoted; }
 };
 
-/// In any letter case; `word` is in lower case.
+/// Whether `text` is `word` in any letter case. `word` must be in lower case.
 inline bool is_word(std::string_view text, std::string_view word) {
   return text.size() == word.size() && lower_case(text) == word;
 }
 
-/// Python's spellings count too.
+/// These two accept Python's spellings too: None, True and False.
 inline bool is_null(std::string_view text) { return is_word(text, "null") || text == "None"; }
 inline bool is_boolean(std::string_view text) {
   return is_word(text, "true") || is_word(text, "false");
 }
 
-/// Only those that a float can hold: no key has a use for more.
+/// The number that all of `text` spells. No key has a use for one beyond the range of a float, so
+/// those do not count as numbers.
 inline std::optional<double> number_in(std::string_view text) {
   text.remove_prefix(text.starts_with('+') ? 1 : 0);
   const char* const last = std::to_address(text.end());
@@ -52,7 +55,7 @@ inline std::optional<double> number_in(std::string_view text) {
                                                                        : std::nullopt;
 }
 
-/// Such as "fp16.enabled". It is fit for a message, whatever the key.
+/// The path of a key, such as "fp16.enabled". It is safe to print, whatever the key holds.
 inline std::string path_to(std::string_view parent, std::string_view key) {
   return concat(parent, parent.empty() ? "" : ".", excerpt(key));
 }

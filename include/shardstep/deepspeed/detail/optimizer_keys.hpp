@@ -1,6 +1,6 @@
 #pragma once
 
-// "optimizer".
+// Reads the section "optimizer": the rule and its hyperparameters.
 
 #include <array>
 #include <string_view>
@@ -31,7 +31,8 @@ inline entry type_in(const entry& section) {
   return type;
 }
 
-/// With DeepSpeed's defaults, which for AdamW's decay and for Lion are not PyTorch's.
+/// The rule has DeepSpeed's defaults, which differ from the usual ones for AdamW's decay and for
+/// Lion.
 inline any_rule rule_named_by(const entry& type) {
   constexpr std::array<std::string_view, 4> names{"Adam", "AdamW", "Lion", "Adagrad"};
   const std::array<any_rule, 4> rules{adamw{.weight_decay = 0.0}, adamw{.weight_decay = 0.0},
@@ -70,7 +71,7 @@ inline void refuse_variants(const entry& params) {
   }
 }
 
-/// The two values of "betas"; for "auto", that twice.
+/// The two items of "betas". If the key itself is missing or "auto", so are both items.
 inline std::array<entry, 2> betas_in(const entry& params) {
   const entry betas = params["betas"];
   if (!betas.is_set()) {
@@ -84,7 +85,7 @@ template <update_rule Rule>
 void read_hyperparameters(Rule& rule, const entry& params, const any_rule& automatic) {
   const auto read = [&](double& value, std::string_view name, const entry& given) {
     value = given.number(value, hyperparameter_of(automatic, name, value));
-    given.vouch_for([&] { check_rule(rule); });
+    given.with_key_context([&] { check_rule(rule); });
   };
   const auto lacks = [&](std::string_view key) {
     params[key].no_effect(concat(Rule::name, " has no such setting"));
@@ -107,7 +108,7 @@ void read_hyperparameters(Rule& rule, const entry& params, const any_rule& autom
   }
 }
 
-/// Rules of one family take about the same rate.
+/// Adam and AdamW are one family, since about the same learning rate suits both.
 inline std::string_view family_of(const any_rule& rule) {
   const std::string_view name = std::visit([](const auto& chosen) { return chosen.name; }, rule);
   return name == adamw::name ? adam::name : name;

@@ -13,7 +13,8 @@ namespace shardstep::detail::configs {
 
 enum class verdict : std::uint8_t { harmless, changes_memory, changes_training };
 
-/// Both lists are separated by spaces, and "." is the top level.
+/// Keys that are unused for the same reason. Each of `keys` may appear in each of `sections`. Both
+/// lists are separated by spaces, and the section "." is the top level.
 struct key_group {
   std::string_view sections;
   std::string_view keys;
@@ -109,7 +110,7 @@ inline constexpr auto other_keys = std::to_array<key_group>({
     {offload_sections, "ratio", "all of the states are offloaded", verdict::changes_memory},
 });
 
-/// Calls `visit(path, group)` for each of those keys.
+/// Calls `visit(path, group)` for each key in `other_keys`.
 template <class Visit>
 void for_each_other_key(Visit visit) {
   for (const key_group& group : other_keys) {

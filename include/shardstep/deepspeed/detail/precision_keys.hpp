@@ -1,6 +1,6 @@
 #pragma once
 
-// "fp16" and "bf16".
+// Reads the sections "fp16" and "bf16": the precision and the loss scaling.
 
 #include <algorithm>
 #include <cmath>
@@ -31,13 +31,14 @@ inline precision_id read_precision(const entry& top, const deepspeed::trainer_va
   if (half.flag(false) || brain.flag(false)) {
     return half.flag(false) ? precision_id::mixed_fp16 : precision_id::mixed_bf16;
   }
-  // Either "auto" leaves the choice to the trainer, unless the file turns that very choice off.
+  // "auto" in either section lets the trainer choose, unless the file disables what it chose.
   const entry& wanted = trainer.precision == precision_id::mixed_fp16 ? half : brain;
   const bool left_open = (half.is_auto() || brain.is_auto()) && !wanted.is_set();
   return left_open ? trainer.precision : precision_id::fp32;
 }
 
-/// For memory they need no note, but they must still count as known.
+/// Marks the keys of loss scaling as known when they are not used. Unless `quietly`, each that is
+/// present gets a note.
 inline void skip_loss_scaling(const entry& section, bool quietly) {
   for (const std::string_view key : {"loss_scale", "initial_scale_power", "loss_scale_window",
                                      "hysteresis", "consecutive_hysteresis", "min_loss_scale"}) {
@@ -47,7 +48,7 @@ inline void skip_loss_scaling(const entry& section, bool quietly) {
   }
 }
 
-/// `scaling` is the trainer's, and stands in for what the file leaves open.
+/// `scaling` is the trainer's setting, which supplies whatever the file leaves open.
 inline loss_scaling read_loss_scaling(const entry& section, loss_scaling scaling) {
   const entry fixed = section["loss_scale"];
   if (const double scale = fixed.number(scaling.dynamic ? 0.0 : scaling.initial); scale > 0.0) {
@@ -69,7 +70,7 @@ inline loss_scaling read_loss_scaling(const entry& section, loss_scaling scaling
     // A minimum of 0 means none, and the scale must stay a normal float.
     scaling.minimum = std::max(section["min_loss_scale"].number(scaling.minimum), 0x1p-126);
   }
-  section.vouch_for([&] { static_cast<void>(loss_scaler{scaling}); });
+  section.with_key_context([&] { static_cast<void>(loss_scaler{scaling}); });
   return scaling;
 }
 

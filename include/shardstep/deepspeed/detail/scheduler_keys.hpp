@@ -1,6 +1,6 @@
 #pragma once
 
-// "scheduler".
+// Reads the section "scheduler": the schedule of the learning rate.
 
 #include <array>
 #include <cstdint>
@@ -15,7 +15,7 @@
 
 namespace shardstep::detail::configs {
 
-/// Fills each kind of schedule from its "params". What a schedule holds at first is its default.
+/// Fills each kind of schedule from its "params". A field whose key is missing keeps its default.
 class schedule_reader {
  public:
   /// `rate_key` is where the file gives the `rule`'s rate.
@@ -108,7 +108,8 @@ class schedule_reader {
     return given;
   }
 
-  /// The rate that the trainer's stands in for.
+  /// Reads the schedule's peak rate, which is the one that "auto" or the trainer's override
+  /// replaces.
   [[nodiscard]] double peak(const entry& given, double if_missing) const {
     if (trainer_->overrides.lr) {
       given.no_effect(overridden);
@@ -121,7 +122,8 @@ class schedule_reader {
     return rate;
   }
 
-  /// The rate at the other end from the `peak`. An override must not turn the schedule over.
+  /// Reads the schedule's lowest rate. It is refused if the trainer's override puts the peak below
+  /// it.
   [[nodiscard]] double lowest(const entry& given) const {
     const double rate = given.number(0.0);
     if (trainer_->overrides.lr && rate > lr_) {
@@ -175,11 +177,12 @@ inline std::optional<deepspeed::any_schedule> read_schedule(
                                               ds::warmup_cosine_lr{}, ds::one_cycle{},
                                               ds::lr_range_test{}};
   ds::any_schedule schedule = kinds[type.choice(names)];
-  // An optimizer that the trainer overrides has had its one note, and is not looked into.
+  // If the trainer overrides the optimizer, that section has a note already, and its keys get none.
   const entry optimizer = top["optimizer"];
   const entry rate_key = trainer.overrides.rule ? optimizer : optimizer["params"]["lr"];
   std::visit(schedule_reader{params, rate_key, rule, trainer}, schedule);
-  params.vouch_for([&] { std::visit([](const auto& chosen) { chosen.validate(); }, schedule); });
+  params.with_key_context(
+      [&] { std::visit([](const auto& chosen) { chosen.validate(); }, schedule); });
   if (const entry start = params["last_batch_iteration"]; start.is_set() && !start.is("-1")) {
     start.refuse("a schedule goes by the optimizer's step count; remove this key");
   }

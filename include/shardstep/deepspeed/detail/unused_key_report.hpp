@@ -1,6 +1,6 @@
 #pragma once
 
-// Accounts for every key that the readers have left.
+// Gives every key that no reader has used a note or an error, so that none is ignored in silence.
 
 #include <algorithm>
 #include <cstddef>
@@ -16,7 +16,7 @@ namespace shardstep::detail::configs {
 
 // NOLINTBEGIN(misc-no-recursion): bounded by deepest_nesting
 
-/// Whether something within `feature` has the key "enabled" with this meaning.
+/// Whether `feature` has, at any depth, a key "enabled" whose value is `on`.
 inline bool has_switch(const entry& feature, bool on) {
   return std::ranges::any_of(feature.children(), [&](const node& child) {
     const entry inner = feature.inner(child);
@@ -24,8 +24,8 @@ inline bool has_switch(const entry& feature, bool on) {
   });
 }
 
-/// Features are turned on by a flag, by a degree of parallelism above 1, by "enabled", or by being
-/// there.
+/// Whether the config turns a feature on. Depending on the feature, DeepSpeed goes by a flag, by a
+/// degree of parallelism above 1, by a key "enabled", or by the section being there at all.
 inline bool is_turned_on(const entry& feature) {
   if (!feature.is_object()) {
     const double off = feature.path().find("parallel") == std::string::npos ? 0.0 : 1.0;
@@ -35,7 +35,8 @@ inline bool is_turned_on(const entry& feature) {
     return enabled.flag(false);
   }
   if (feature.path() == "torch_autocast" || feature.path() == "zero_optimization.zenflow") {
-    return feature.path() != "torch_autocast";  // One needs its switch, and the other has none.
+    // torch_autocast is off without "enabled". zenflow has no such key, and is on if it is there.
+    return feature.path() != "torch_autocast";
   }
   if (feature.path() == "tensor_parallel") {
     return is_turned_on(feature["autotp_size"]) || is_turned_on(feature["tp_size"]) ||
@@ -44,23 +45,24 @@ inline bool is_turned_on(const entry& feature) {
   return has_switch(feature, true) || (!has_switch(feature, false) && !feature.children().empty());
 }
 
-class leftovers {
+class unused_key_report {
  public:
-  /// For memory alone, nothing is refused, and only what may bear on memory is reported.
-  leftovers(document& whole, bool memory_only) : whole_(&whole), memory_only_(memory_only) {
+  /// With `memory_only`, nothing is refused, and keys that cannot affect memory get no note.
+  unused_key_report(document& whole, bool memory_only) : whole_(&whole), memory_only_(memory_only) {
     for_each_other_key([&](const std::string& path, const key_group& group) {
       groups_.emplace(path, &group);
       whole.known.insert(path);
     });
   }
 
+  /// Notes or refuses each unused key in `section`, at any depth.
   void report(const entry& section) const {
     for (const node& child : section.children()) {
       const entry member = section.inner(child);
       if (whole_->settled.contains(&child)) {
         continue;
       }
-      // A key that has a dot in it only looks like the path that it spells.
+      // A single key named "a.b" must not be taken for the key "b" in the section "a".
       const auto group = groups_.find(child.key.find('.') == npos ? member.path() : "");
       if (whole_->visited.contains(&child)) {
         report(member.members());
@@ -115,7 +117,8 @@ class leftovers {
     return std::min(edits < typed.size() ? edits : npos, is_shortened ? words_left_out : npos);
   }
 
-  /// Other trainers' names, which are too far from DeepSpeed's to pass for misspellings.
+  /// Translates the names that other trainers use, which are too different to pass for
+  /// misspellings.
   static std::string in_deepspeeds_words(const std::string& name) {
     if (name == "learning_rate") {
       return "lr";
@@ -123,6 +126,7 @@ class leftovers {
     return name == "epsilon" || name == "adam_epsilon" ? "eps" : name;
   }
 
+  /// Suggests the known key that is nearest to an unknown one, or returns nothing.
   [[nodiscard]] std::string hint(const std::string& section, std::string_view key) const {
     const std::string typed = in_deepspeeds_words(lower_case(excerpt(key)));
     std::string_view best;

@@ -1,6 +1,6 @@
 #pragma once
 
-// "zero_optimization".
+// Reads the section "zero_optimization": the stage, offload, and the sizes of buffers.
 
 #include <algorithm>
 #include <array>
@@ -18,7 +18,8 @@ namespace shardstep::detail::configs {
 
 /// The oldest spelling is `"zero_optimization": true`, for stage 1.
 inline zero_stage read_stage(const entry& section, const deepspeed::trainer_values& trainer) {
-  const entry member = section.members()["stage"];  // Asked for in any case, to be suggested.
+  // Always look "stage" up, so that it is a known key and can be suggested for a misspelling.
+  const entry member = section.members()["stage"];
   const entry stage = section.is_object() ? member : section;
   if (trainer.overrides.stage) {
     stage.no_effect(overridden);
@@ -32,17 +33,17 @@ inline zero_stage read_stage(const entry& section, const deepspeed::trainer_valu
   return zero_stage{static_cast<int>(stage.whole(0, 0, 3))};
 }
 
-/// One of "offload_optimizer" and "offload_param".
+/// What "offload_optimizer" or "offload_param" asks for.
 struct offload_request {
   entry section;
   tier where = tier::device;
   std::string folder{};
 };
 
-/// `section` may be a plain value: a device, or in the old spellings true for the CPU.
+/// `section` may be an object, the name of a device, or, in old configs, true for the CPU.
 inline offload_request read_request(const entry& section, tier automatic,
                                     const std::string& usual_folder) {
-  constexpr std::array<std::string_view, 3> devices{"none", "cpu", "nvme"};  // as in `tier`
+  constexpr std::array<std::string_view, 3> devices{"none", "cpu", "nvme"};  // In `tier`'s order.
   const entry device = section.is_object() ? section["device"] : section;
   offload_request request{section, device.is_auto() ? automatic : tier::device, usual_folder};
   if (device.is("true") || device.is("1")) {
@@ -75,7 +76,7 @@ inline void read_offload(const entry& zero, const deepspeed::trainer_values& tra
     if (!out.stage.shards_weights()) {
       offload.weights = offload.gradients = tier::device;
     }
-    zero["stage"].vouch_for([&] { check_offload(offload, out.stage); });
+    zero["stage"].with_key_context([&] { check_offload(offload, out.stage); });
     return;
   }
 
@@ -125,7 +126,8 @@ inline std::size_t elements_in(const entry& given) {
   return static_cast<std::size_t>(std::min(given.number(0.0), static_cast<double>(most_elements)));
 }
 
-/// What is missing or "auto" stays the trainer's: DeepSpeed's sizes suit tensors, and ours units.
+/// A size that is missing or "auto" keeps the trainer's value. DeepSpeed's defaults would not do:
+/// they are meant for single tensors, and we move whole units.
 inline void read_buffers(const entry& zero, deepspeed::config& out) {
   zero_options& options = out.options;
   const std::size_t element_bytes = parameter_bytes::of(out.precision, 0).weight;
@@ -147,7 +149,7 @@ inline void read_buffers(const entry& zero, deepspeed::config& out) {
   at_stage_3("model_persistence_threshold", options.buckets.resident_total, 1);
 }
 
-/// `out` has its precision, and the trainer's options.
+/// `out` must already hold the precision and the trainer's options.
 inline void read_zero(const entry& section, const deepspeed::trainer_values& trainer,
                       deepspeed::config& out) {
   out.stage = read_stage(section, trainer);
