@@ -4,4 +4,9 @@ target_include_directories(shardstep_test_contract PUBLIC ..)
 target_link_libraries(shardstep_test_contract
   PUBLIC shardstep::shardstep PRIVATE shardstep_test_support)
 
-shardstep_add_test(comm_test SOURCES transports_test.cpp LIBRARIES shardstep_test_contract)
+add_library(shardstep_test_hidden SHARED hidden_library.cpp)
+target_link_libraries(shardstep_test_hidden PRIVATE shardstep::shardstep shardstep_warnings)
+
+shardstep_add_test(comm_test SOURCES transports_test.cpp
+                   LIBRARIES shardstep_test_contract shardstep_test_hidden)
+set_target_properties(shardstep_test_hidden comm_test PROPERTIES CXX_VISIBILITY_PRESET hidden)

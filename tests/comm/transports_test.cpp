@@ -7,14 +7,17 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <type_traits>
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
+#include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/comm/threads.hpp>
 #include <shardstep/comm/with_overlap.hpp>
 
 #include "comm/contract.hpp"
+#include "comm/hidden_library.hpp"
 #include "comm/mailbox.hpp"
 #include "support/catch.hpp"
 #include "support/refusal.hpp"
@@ -30,6 +33,10 @@ using test::refusal;
 static_assert(ss::communicator<ss::single_rank> && ss::communicator<ss::thread_communicator> &&
               ss::communicator<ss::communicator_ref> && ss::communicator<test::mailbox>);
 static_assert(!ss::communicator<int>);
+static_assert(std::is_nothrow_move_constructible_v<ss::thread_communicator> &&
+              !std::is_copy_constructible_v<ss::thread_communicator> &&
+              !std::is_move_assignable_v<ss::thread_communicator> &&
+              !std::is_move_constructible_v<ss::with_overlap>);
 
 std::size_t slot_of(const auto& ranks) { return static_cast<std::size_t>(ranks.rank()); }
 
@@ -163,4 +170,8 @@ TEST_CASE("thread ranks refuse a bad count or timeout") {
   CHECK_THAT(create(2, 0.0), contains("timeout is 0"));
   CHECK_THAT(create(2, -1.5), contains("timeout is -1.5"));
   CHECK_THAT(create(2, std::numeric_limits<double>::quiet_NaN()), contains("timeout is nan"));
+}
+
+TEST_CASE("a program and a shared library agree on whether buffers were abandoned") {
+  CHECK(test::buffers_abandoned_in_library() == &ss::detail::buffers_abandoned);
 }

@@ -5,6 +5,8 @@
 #include <exception>
 #include <stdexcept>
 
+#include <shardstep/comm/detail/mpi_support.hpp>
+
 #include "hangs/ranks.hpp"
 
 namespace test {

@@ -1,5 +1,7 @@
 #pragma once
 
+// What the library needs from a transport between ranks, and a reference to any such transport.
+
 #include <concepts>
 #include <cstddef>
 #include <span>
@@ -19,6 +21,8 @@ class rendezvous;
 /// the same bits, on every transport. Every rank makes the same calls in the same order, with the
 /// same sizes. A call returns when this rank's buffers are its own again, or throws
 /// `communication_error`.
+///
+/// The buffer that receives has one slot for each rank, in rank order.
 ///
 /// - `all_gather(mine, all)`: slot r of `all` gets rank r's `mine`, which may be that very slot.
 /// - `all_to_all(from, stride, to)`: slot r of `to` gets what rank r holds at `rank() * stride` in
@@ -43,6 +47,7 @@ class communicator_ref {
   using output = std::span<std::byte>;
 
  public:
+  /// `ranks` must outlive this reference and its copies.
   template <class C>
     requires(!std::same_as<std::remove_cv_t<C>, communicator_ref> && communicator<C>)
   communicator_ref(C& ranks)  // NOLINT(google-explicit-constructor): a reference binds implicitly
@@ -61,22 +66,27 @@ class communicator_ref {
     }
   }
 
+  /// These are read once, at construction. `ranks_in_process` is 1 if the communicator lacks it.
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int ranks_in_process() const { return ranks_in_process_; }
 
+  /// These call the communicator's own collectives, which the concept `communicator` describes.
   void all_gather(input mine, output all) const { calls_->all_gather(target_, mine, all); }
   void all_to_all(input from, std::size_t stride, output to) const {
     calls_->all_to_all(target_, from, stride, to);
   }
   void broadcast(output bytes, int root) const { calls_->broadcast(target_, bytes, root); }
 
-  /// How GPU memory can move: by the communicator's own transport, or between threads that meet.
-  friend detail::device_transport* transport_of(communicator_ref ranks) { return ranks.transport_; }
-  friend detail::rendezvous* threads_of(communicator_ref ranks) { return ranks.meeting_place_; }
+  // The four friends below are for the library's own use.
 
-  /// What lets the communicator work while the caller computes; null if it cannot.
+  /// The communicator's collectives on GPU memory, or null. Only NCCL has them.
+  friend detail::device_transport* transport_of(communicator_ref ranks) { return ranks.transport_; }
+  /// Where the ranks meet if they are threads, or null. Such ranks can share GPU memory directly.
+  friend detail::rendezvous* threads_of(communicator_ref ranks) { return ranks.meeting_place_; }
+  /// The second thread on which transfers overlap with the caller's work, or null if there is none.
   friend detail::serial_worker* worker_of(communicator_ref ranks) { return ranks.worker_; }
+  /// Calls the communicator's `abort` if it has one, and otherwise does nothing.
   friend void abort_if_possible(communicator_ref ranks, std::string_view reason) {
     ranks.calls_->abort(ranks.target_, reason);
   }
@@ -89,7 +99,7 @@ class communicator_ref {
     void (*abort)(void*, std::string_view);
   };
 
-  /// Not for NCCL, where an abort also frees the caller's communicator.
+  /// NCCL is left out, because its abort would also free the caller's `ncclComm_t`.
   template <class C>
   static void abort_as(void* target, std::string_view reason) {
     if constexpr (!std::derived_from<C, detail::device_transport> &&
@@ -121,6 +131,7 @@ class communicator_ref {
 
 namespace detail {
 
+/// Collective. As `gather_values`, but it reuses `all`, so that only the first call allocates.
 template <class T>
 void gather_into(communicator_ref ranks, const T& mine, std::vector<T>& all) {
   all.resize(static_cast<std::size_t>(ranks.size()));
@@ -129,7 +140,7 @@ void gather_into(communicator_ref ranks, const T& mine, std::vector<T>& all) {
 
 }  // namespace detail
 
-/// Every rank's value, in rank order: to average a loss, say. Collective.
+/// Collective. Returns every rank's value in rank order, for example to average a loss.
 template <class T>
   requires(std::is_trivially_copyable_v<T> && !std::same_as<T, bool>)
 [[nodiscard]] std::vector<T> gather_values(communicator_ref ranks, const T& mine) {

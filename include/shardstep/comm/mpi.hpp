@@ -1,25 +1,20 @@
 #pragma once
 
+// Ranks that are MPI processes. Link shardstep::mpi.
+
 #include <chrono>
-#include <climits>
 #include <concepts>
 #include <cstddef>
 #include <exception>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 
 #include <mpi.h>
 
-#include <shardstep/comm/detail/call_checks.hpp>
-#include <shardstep/comm/detail/failures.hpp>
-#include <shardstep/comm/detail/mpi_session.hpp>
+#include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/single.hpp>
-#include <shardstep/core/error.hpp>
-#include <shardstep/system/serial_worker.hpp>
+#include <shardstep/core/function_ref.hpp>
 
 namespace shardstep {
 
@@ -30,135 +25,52 @@ struct mpi_options {
   std::size_t largest_message = std::size_t{1} << 30U;
 };
 
-/// Ranks over a duplicate of the caller's MPI communicator, so that the caller's own messages never
-/// meet ours. Destroying it tells the others that this rank has left, and does not wait for them.
+class mpi_communicator;
+
+namespace detail {
+class mpi_session;
+void run_on_mpi(function_ref<void(mpi_communicator&)> work, mpi_options options);
+}  // namespace detail
+
+/// A `communicator` over MPI. If the ranks make different calls, or one fails, leaves or stalls,
+/// the calls of all of them throw a `communication_error` that names it.
 ///
 /// A rank that stops in the middle of a transfer leaves MPI holding that call's buffers. Optimizers
 /// then never free theirs. With buffers of your own, make MPI_Abort your next MPI call.
 class mpi_communicator {
-  using route = detail::mpi_channel::route;
-
  public:
-  /// Collective.
-  explicit mpi_communicator(MPI_Comm borrowed, mpi_options options = {})
-      : session_(detail::mpi_session::open(checked(borrowed, options), options.timeout,
-                                           options.largest_message)) {}
-
+  /// Collective. It works on a duplicate of `borrowed`, so the caller's own messages never meet
+  /// ours, and `borrowed` may be freed afterwards. MPI must be running.
+  explicit mpi_communicator(MPI_Comm borrowed, mpi_options options = {});
   mpi_communicator(const mpi_communicator&) = delete;
-  mpi_communicator(mpi_communicator&&) = delete;
   mpi_communicator& operator=(const mpi_communicator&) = delete;
-  mpi_communicator& operator=(mpi_communicator&&) = delete;
-  ~mpi_communicator() {
-    session_->leave(std::uncaught_exceptions() > exceptions_at_start_
-                        ? " failed with an exception; its own error says why"
-                        : detail::mpi_session::finished);
-  }
+  /// Tells the other ranks that this one has left, and does not wait for them.
+  ~mpi_communicator();
 
-  [[nodiscard]] int rank() const { return static_cast<int>(channel().rank()); }
-  [[nodiscard]] int size() const { return static_cast<int>(channel().size()); }
+  /// This process's rank in the MPI communicator.
+  [[nodiscard]] int rank() const { return static_cast<int>(rank_); }
+  /// The number of ranks.
+  [[nodiscard]] int size() const { return static_cast<int>(size_); }
 
-  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    detail::check_all_gather(channel().size(), mine.size(), all.size());
-    const std::size_t bytes = mine.size();
-    if (bytes > sizeof(detail::call_packet::payload)) {
-      collect({"all_gather", bytes}, mine.data(), all);
-      detail::copy_bytes(mine.data(), all.subspan(channel().rank() * bytes, bytes));
-      return;
-    }
-    call({"all_gather", bytes}, mine, [&] {
-      for (std::size_t r = 0; r < channel().size(); ++r) {
-        detail::copy_bytes(channel().packet_of(r).payload.data(), all.subspan(r * bytes, bytes));
-      }
-    });
-  }
-
-  void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to) {
-    detail::check_all_to_all(channel().size(), from.size(), stride, to.size());
-    collect({"all_to_all", to.size() / channel().size(), stride}, from.data(), to);
-  }
-
-  void broadcast(std::span<std::byte> bytes, int root) {
-    detail::check_root(size(), root);
-    const auto source = static_cast<std::size_t>(root);
-    call({"broadcast", bytes.size(), source}, {}, [&] {
-      channel().move(bytes.size(), [&](std::size_t peer) {
-        return route{root == rank() ? bytes.data() : nullptr,
-                     peer == source ? bytes.data() : nullptr};
-      });
-    });
-  }
+  /// Collective. Slot r of `all` gets rank r's `mine`.
+  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all);
+  /// Collective. Slot r of `to` gets what rank r holds at `rank() * stride` in its `from`. This
+  /// rank's own slot is left as it is.
+  void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to);
+  /// Collective. Every rank gets the root's bytes.
+  void broadcast(std::span<std::byte> bytes, int root);
 
   /// Makes every rank's waiting and later calls throw, with this reason. Any thread may call it.
-  void abort(std::string_view reason) {
-    const std::string text = detail::describe_failure(channel().rank(), reason);
-    channel().interrupt(text);
-    session_->worker->drain();
-    const std::scoped_lock lock(in_call_);
-    channel().close(text);
-  }
-
-  friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) {
-    return *ranks.session_->worker;
-  }
-  friend MPI_Comm duplicate_of(const mpi_communicator& ranks) { return ranks.session_->comm; }
+  void abort(std::string_view reason);
 
  private:
-  static MPI_Comm checked(MPI_Comm borrowed, const mpi_options& options) {
-    int started = 0;
-    int ended = 0;
-    MPI_Initialized(&started);
-    MPI_Finalized(&ended);
-    if (started == 0 || ended != 0) {
-      detail::fail(
-          "MPI is not running; make the mpi_communicator between MPI_Init_thread and "
-          "MPI_Finalize, or use run_mpi");
-    }
-    int between_groups = 0;
-    if (borrowed != MPI_COMM_NULL) {
-      detail::check_mpi(MPI_Comm_test_inter(borrowed, &between_groups), "MPI_Comm_test_inter");
-    }
-    if (borrowed == MPI_COMM_NULL || between_groups != 0) {
-      detail::fail("the MPI_Comm is ", between_groups != 0 ? "an intercommunicator" : "null",
-                   "; give an ordinary one that has this rank");
-    }
-    detail::check_timeout(options.timeout);
-    if (options.largest_message == 0 || options.largest_message > INT_MAX) {
-      detail::fail("largest_message is ", options.largest_message, "; give 1 to ", INT_MAX);
-    }
-    return borrowed;
-  }
-
-  [[nodiscard]] detail::mpi_channel& channel() const { return session_->channel; }
-
-  template <class Transfer>
-  void call(const detail::call_signature& signature, std::span<const std::byte> payload,
-            Transfer transfer) {
-    session_->worker->wait();
-    const std::scoped_lock lock(in_call_);
-    try {
-      channel().call(signature, payload, transfer);
-    } catch (const communication_error&) {
-      if (channel().holds_buffers()) {
-        detail::buffers_abandoned = true;
-      }
-      throw;
-    }
-  }
-
-  /// Sends each other rank what lies at its multiple of the stride, and fills its slot of `to`.
-  void collect(const detail::call_signature& signature, const std::byte* from,
-               std::span<std::byte> to) {
-    const std::size_t bytes = signature.bytes;
-    const std::size_t stride = signature.argument;
-    call(signature, {}, [&] {
-      channel().move(bytes, [&](std::size_t peer) {
-        return route{from + peer * stride, to.data() + peer * bytes};
-      });
-    });
-  }
+  friend void detail::run_on_mpi(detail::function_ref<void(mpi_communicator&)>, mpi_options);
+  friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) { return *ranks.worker_; }
 
   std::shared_ptr<detail::mpi_session> session_;
-  std::mutex in_call_;
+  detail::serial_worker* worker_;  ///< The session owns it.
+  std::size_t rank_;
+  std::size_t size_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
@@ -167,33 +79,11 @@ class mpi_communicator {
 /// gives them a moment to unwind, and ends the whole job with status 1.
 template <std::invocable<mpi_communicator&> Work>
 void run_mpi(Work work, mpi_options options = {}) {
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started != 0) {
-    detail::fail("run_mpi starts MPI, but it has been started; make an mpi_communicator instead");
-  }
-  int level = MPI_THREAD_SINGLE;
-  detail::check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level),
-                    "MPI_Init_thread");
-
-  std::optional<mpi_communicator> ranks;
-  try {
-    work(ranks.emplace(MPI_COMM_WORLD, options));
-  } catch (...) {
-    const std::string reason = detail::describe_current_exception();
-    detail::print_line(detail::concat("rank ", detail::mpi_rank(MPI_COMM_WORLD), ": ", reason));
-    if (ranks) {
-      ranks->abort(reason);
-      MPI_Request all_unwound = MPI_REQUEST_NULL;
-      if (!detail::buffers_abandoned &&
-          MPI_Ibarrier(duplicate_of(*ranks), &all_unwound) == MPI_SUCCESS) {
-        static_cast<void>(detail::completes_within(all_unwound, detail::moment_to_unwind));
-      }
-    }
-    detail::abort_mpi_job();
-  }
-  ranks.reset();
-  detail::check_mpi(MPI_Finalize(), "MPI_Finalize");
+  detail::run_on_mpi(work, options);
 }
 
 }  // namespace shardstep
+
+#if !defined(SHARDSTEP_DETAIL_COMPILED_MPI)
+#include <shardstep/comm/detail/mpi.ipp>
+#endif

@@ -1,5 +1,7 @@
 #pragma once
 
+// Ranks that are GPUs joined by NCCL. Link shardstep::nccl.
+
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
@@ -9,9 +11,9 @@
 
 #include <nccl.h>
 
-#include <shardstep/comm/detail/call_checks.hpp>
 #include <shardstep/comm/detail/nccl_session.cuh>
 #include <shardstep/comm/single.hpp>
+#include <shardstep/core/blocks.hpp>
 #include <shardstep/cuda/memory.cuh>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/memory/allocation.hpp>
@@ -45,55 +47,51 @@ class nccl_communicator final : public detail::nccl_session {
     mark_constructed();
   }
 
-  nccl_communicator(const nccl_communicator&) = delete;
-  nccl_communicator(nccl_communicator&&) = delete;
-  nccl_communicator& operator=(const nccl_communicator&) = delete;
-  nccl_communicator& operator=(nccl_communicator&&) = delete;
-  ~nccl_communicator() override = default;
-
+  /// Collective, on host memory. Slot r of `all` gets rank r's `mine`.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    detail::check_all_gather(ranks(), mine.size(), all.size());
     const std::size_t bytes = mine.size();
     const bool fits = bytes <= sizeof(packet::payload);
-    begin({"all_gather", bytes}, mine.first(fits ? bytes : 0));
+    begin(detail::check_all_gather(ranks(), mine, all), mine.first(fits ? bytes : 0));
     if (fits) {
-      unpack(offsetof(packet, payload), sizeof(packet), bytes, all, 0);
+      unpack(offsetof(packet, payload), sizeof(packet), {0, bytes}, all);
       return;
     }
-    for_each_chunk(bytes, [&](std::size_t first, std::size_t size) {
-      detail::copy_bytes(mine.data() + first, outgoing().first(size));
-      gather_staged(size);
-      unpack(0, size, size, all, first);
+    detail::for_each_chunk({0, bytes}, chunk_, [&](index_range chunk) {
+      detail::copy_bytes(mine.data() + chunk.begin, outgoing().first(chunk.size()));
+      gather_staged(chunk.size());
+      unpack(0, chunk.size(), chunk, all);
     });
   }
 
+  /// Collective, on host memory. Slot r of `to` gets rank r's `from`, from `rank() * stride` on.
   void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to) {
-    detail::check_all_to_all(ranks(), from.size(), stride, to.size());
-    const std::size_t bytes = to.size() / ranks();
-    begin({"all_to_all", bytes, stride}, {});
-    for_each_chunk(bytes, [&](std::size_t first, std::size_t size) {
+    begin(detail::check_all_to_all(ranks(), from, stride, to), {});
+    detail::for_each_chunk({0, to.size() / ranks()}, chunk_, [&](index_range chunk) {
+      const std::size_t size = chunk.size();
       for (std::size_t r = 0; r < ranks(); ++r) {
-        detail::copy_bytes(from.data() + r * stride + first, outgoing().subspan(r * size, size));
+        detail::copy_bytes(from.data() + r * stride + chunk.begin,
+                           outgoing().subspan(r * size, size));
       }
       exchange(ranks() * size, ranks() * size, [&](const std::byte* sent, std::byte* received) {
         all_to_all_on(control(), sent, size, {received, ranks() * size}, stream_.get());
       });
-      unpack(0, size, size, to, first);
+      unpack(0, size, chunk, to);
     });
   }
 
+  /// Collective, on host memory. Every rank gets the root's bytes.
   void broadcast(std::span<std::byte> bytes, int root) {
-    detail::check_root(size(), root);
-    begin({"broadcast", bytes.size(), static_cast<std::size_t>(root)}, {});
-    for_each_chunk(bytes.size(), [&](std::size_t first, std::size_t size) {
+    begin(detail::check_broadcast(ranks(), bytes, root), {});
+    detail::for_each_chunk({0, bytes.size()}, chunk_, [&](index_range chunk) {
+      const std::size_t size = chunk.size();
       const std::size_t sending = root == rank() ? size : 0;
-      detail::copy_bytes(bytes.data() + first, outgoing().first(sending));
+      detail::copy_bytes(bytes.data() + chunk.begin, outgoing().first(sending));
       exchange(sending, size, [&](const std::byte* sent, std::byte* received) {
         call(control(), "ncclBroadcast", [&] {
           return ncclBroadcast(sent, received, size, ncclUint8, root, control(), stream_.get());
         });
       });
-      detail::copy_bytes(incoming().data(), bytes.subspan(first, size));
+      detail::copy_bytes(incoming().data(), bytes.subspan(chunk.begin, size));
     });
   }
 
@@ -101,11 +99,12 @@ class nccl_communicator final : public detail::nccl_session {
   static constexpr std::size_t staging_bytes = std::size_t{1} << 20U;
 
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size()); }
+  /// The staging buffer's first half holds what is sent, and its second half what is received.
   [[nodiscard]] std::span<std::byte> outgoing() const { return {on_host_.data(), half()}; }
   [[nodiscard]] std::span<std::byte> incoming() const { return {on_host_.data() + half(), half()}; }
   [[nodiscard]] std::size_t half() const { return ranks() * chunk_; }
 
-  /// NCCL does not notice mismatched calls.
+  /// Opens a call by comparing it with every other rank's, since NCCL does not notice a mismatch.
   void begin(const detail::call_signature& signature, std::span<const std::byte> payload) {
     require_alive();
     const packet mine = packet::of(signature, payload);
@@ -147,24 +146,17 @@ class nccl_communicator final : public detail::nccl_session {
     }
   }
 
-  /// Copies `size` bytes from each rank's place in `incoming` to `first` in its slot of `to`.
-  void unpack(std::size_t offset, std::size_t stride, std::size_t size, std::span<std::byte> to,
-              std::size_t first) const {
+  /// Fills `chunk` of each slot r of `to` from `offset + r * stride` in `incoming`.
+  void unpack(std::size_t offset, std::size_t stride, index_range chunk,
+              std::span<std::byte> to) const {
     for (std::size_t r = 0; r < ranks(); ++r) {
       detail::copy_bytes(incoming().data() + offset + r * stride,
-                         to.subspan(r * (to.size() / ranks()) + first, size));
-    }
-  }
-
-  template <class Visit>
-  void for_each_chunk(std::size_t bytes, Visit visit) const {
-    for (std::size_t first = 0; first < bytes; first += chunk_) {
-      visit(first, std::min(chunk_, bytes - first));
+                         to.subspan(r * (to.size() / ranks()) + chunk.begin, chunk.size()));
     }
   }
 
   detail::owned_stream stream_;
-  std::size_t chunk_;
+  std::size_t chunk_;  ///< The most bytes that are staged for one rank at a time.
   detail::allocation<std::byte> on_host_;
   detail::allocation<std::byte> on_device_;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+// The communicator for a job that runs alone.
+
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -18,21 +20,24 @@ inline void copy_bytes(const std::byte* from, std::span<std::byte> to) {
 
 }  // namespace detail
 
-/// The communicator of a job with one rank.
+/// The `communicator` of a job with one rank. Its collectives check their arguments as any other's
+/// do, and copy the input to the output.
 struct single_rank {
   static int rank() { return 0; }
   static int size() { return 1; }
 
   static void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    detail::check_all_gather(1, mine.size(), all.size());
+    detail::check_all_gather(1, mine, all);
     detail::copy_bytes(mine.data(), all);
   }
   static void all_to_all(std::span<const std::byte> from, std::size_t stride,
                          std::span<std::byte> to) {
-    detail::check_all_to_all(1, from.size(), stride, to.size());
+    detail::check_all_to_all(1, from, stride, to);
     detail::copy_bytes(from.data(), to);
   }
-  static void broadcast(std::span<std::byte> /*bytes*/, int root) { detail::check_root(1, root); }
+  static void broadcast(std::span<std::byte> bytes, int root) {
+    detail::check_broadcast(1, bytes, root);
+  }
 };
 
 }  // namespace shardstep

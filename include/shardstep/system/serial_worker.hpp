@@ -1,5 +1,7 @@
 #pragma once
 
+// The second thread on which transfers and file I/O overlap with the caller's work.
+
 #include <array>
 #include <chrono>
 #include <condition_variable>
@@ -20,22 +22,18 @@
 
 namespace shardstep::detail {
 
-/// A second thread, which runs posted tasks in order, one at a time.
+/// Runs posted tasks in order, one at a time, on a thread of its own. A thread that waits for a
+/// task may run it instead, so a task must not depend on which thread runs it.
 ///
-/// A communicator that has one makes its own calls `wait` first. So every collective, whoever makes
-/// it, takes its turn in the order of the program, and ranks that have gone different ways still
-/// meet.
+/// A communicator that has a worker calls `wait` at the start of each collective. Collectives then
+/// happen in the order of the program, whether they were posted or called directly, and so in the
+/// same order on every rank.
 ///
-/// The first task that throws is the last that runs. Every later call here rethrows its exception.
+/// Once a task throws, no other task runs, and `post`, `wait` and `wait_for` rethrow its exception.
 class serial_worker : public std::enable_shared_from_this<serial_worker> {
  public:
-  /// `obstacle`, if any, says why no second thread may use this communicator, and what to do.
+  /// If `obstacle` is not empty, `start` throws it: it says why no second thread is allowed.
   explicit serial_worker(std::string obstacle = {}) : obstacle_(std::move(obstacle)) {}
-
-  serial_worker(const serial_worker&) = delete;
-  serial_worker(serial_worker&&) = delete;
-  serial_worker& operator=(const serial_worker&) = delete;
-  serial_worker& operator=(serial_worker&&) = delete;
   ~serial_worker() { stop(); }
 
   /// Starts the thread unless it runs already. Nothing is allocated after this.
@@ -68,10 +66,10 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     }
   }
 
-  /// Queues a copy of `work`. Waits only if the queue is full.
+  /// Queues a copy of `work`, after `start`. Waits only if the queue is full.
   template <class Work>
   void post(const Work& work) {
-    static_assert(sizeof(Work) <= sizeof(task::closure) && alignof(Work) <= alignof(task) &&
+    static_assert(sizeof(Work) <= largest_closure && alignof(Work) <= alignof(task) &&
                   std::is_trivially_destructible_v<Work>);
     std::unique_lock lock(mutex_);
     reach(lock, posted_ < capacity ? 0 : posted_ - capacity + 1);
@@ -85,7 +83,7 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     runnable_.notify_one();
   }
 
-  /// The number of tasks so far, for `wait_for`.
+  /// The number of tasks posted so far. Pass it to `wait_for` later to wait for just those.
   [[nodiscard]] std::uint64_t posted() const {
     const std::scoped_lock lock(mutex_);
     return posted_;
@@ -97,15 +95,17 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     reach(lock, count);
     rethrow_failure();
   }
+
+  /// Returns once every task posted so far has run.
   void wait() { wait_for(posted()); }
 
-  /// As `wait`, for destructors.
+  /// As `wait`, but it does not rethrow a task's exception, so destructors can call it.
   void drain() noexcept {
     std::unique_lock lock(mutex_);
     reach(lock, posted_);
   }
 
-  /// Waits until all tasks have run, and returns true; or until one has taken `patience`.
+  /// Waits until all tasks have run. Gives up and returns false if one takes over `patience`.
   [[nodiscard]] bool drains_within(std::chrono::seconds patience) noexcept {
     std::unique_lock lock(mutex_);
     while (done_ < posted_) {
@@ -117,10 +117,13 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
   }
 
  private:
+  /// The most tasks that can be queued.
   static constexpr std::size_t capacity = 128;
+  /// The most bytes that a task may capture. Tasks are stored in place, so `post` never allocates.
+  static constexpr std::size_t largest_closure = 304;
 
   struct task {
-    alignas(std::max_align_t) std::array<std::byte, 304> closure;
+    alignas(std::max_align_t) std::array<std::byte, largest_closure> closure;
     void (*run)(const std::byte*);
   };
 
@@ -137,7 +140,8 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     }
   }
 
-  /// A thread that needs a result runs the tasks itself rather than wait for the other to wake.
+  /// Returns once `count` tasks have run. While the worker's thread is idle the caller runs them
+  /// itself, which is quicker than waiting for that thread to wake.
   void reach(std::unique_lock<std::mutex>& lock, std::uint64_t count) {
     if (done_ >= count || runner_ == std::this_thread::get_id()) {
       return;
@@ -184,7 +188,7 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
   std::vector<task> ring_;
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;
-  std::thread::id runner_;
+  std::thread::id runner_;  ///< The thread that is running a task, if any is.
   std::exception_ptr failure_;
   bool stopping_ = false;
   std::thread thread_;

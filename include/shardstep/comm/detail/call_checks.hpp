@@ -1,6 +1,7 @@
 #pragma once
 
-// What every transport checks of a call, before any byte moves.
+// The checks that every transport makes before any byte moves: that the arguments of a collective
+// fit together, and that all ranks are making the same call.
 
 #include <algorithm>
 #include <array>
@@ -20,32 +21,11 @@ inline void check_timeout(std::chrono::duration<double> timeout) {
   }
 }
 
-inline void check_all_gather(std::size_t ranks, std::size_t mine, std::size_t all) {
-  if (all != mine * ranks) {
-    fail("all_gather of ", mine, " bytes from each of ", ranks, " ranks cannot fill ", all,
-         " bytes");
-  }
-}
-
-inline void check_all_to_all(std::size_t ranks, std::size_t from, std::size_t stride,
-                             std::size_t to) {
-  if (to % ranks != 0 || from < (ranks - 1) * stride + to / ranks) {
-    fail("all_to_all among ", ranks, " ranks cannot fill ", to, " bytes from ", from, " at stride ",
-         stride);
-  }
-}
-
-inline void check_root(int ranks, int root) {
-  if (root < 0 || root >= ranks) {
-    fail("cannot broadcast from rank ", root, " of ", ranks);
-  }
-}
-
-/// What must be the same on every rank. `argument` is the stride or the root.
+/// The parts of a collective call that must be the same on every rank.
 struct call_signature {
   std::string_view name;
-  std::size_t bytes = 0;
-  std::size_t argument = 0;
+  std::size_t bytes = 0;     ///< The size of one slot, or of all that is broadcast.
+  std::size_t argument = 0;  ///< The stride of `all_to_all`, or the root of `broadcast`.
 
   friend bool operator==(const call_signature&, const call_signature&) = default;
 
@@ -54,8 +34,36 @@ struct call_signature {
   }
 };
 
-/// What opens a call between processes. Mismatched calls meet in a message of one kind, and can be
-/// named. A small gather needs nothing more.
+// Each of the next three throws `usage_error` for bad arguments, and returns the call's signature.
+
+inline call_signature check_all_gather(std::size_t ranks, std::span<const std::byte> mine,
+                                       std::span<std::byte> all) {
+  if (all.size() != mine.size() * ranks) {
+    fail("all_gather of ", mine.size(), " bytes from each of ", ranks, " ranks cannot fill ",
+         all.size(), " bytes");
+  }
+  return {"all_gather", mine.size()};
+}
+
+inline call_signature check_all_to_all(std::size_t ranks, std::span<const std::byte> from,
+                                       std::size_t stride, std::span<std::byte> to) {
+  if (to.size() % ranks != 0 || from.size() < (ranks - 1) * stride + to.size() / ranks) {
+    fail("all_to_all among ", ranks, " ranks cannot fill ", to.size(), " bytes from ", from.size(),
+         " at stride ", stride);
+  }
+  return {"all_to_all", to.size() / ranks, stride};
+}
+
+inline call_signature check_broadcast(std::size_t ranks, std::span<std::byte> bytes, int root) {
+  if (root < 0 || root >= static_cast<int>(ranks)) {
+    fail("cannot broadcast from rank ", root, " of ", ranks);
+  }
+  return {"broadcast", bytes.size(), static_cast<std::size_t>(root)};
+}
+
+/// The message that processes exchange at the start of every call. It has one form for all
+/// collectives, so ranks that make different calls still receive each other's and can report the
+/// difference. The data of a small `all_gather` travels in `payload`, which saves a second message.
 struct call_packet {
   std::array<char, 16> name;
   std::size_t bytes;
@@ -72,7 +80,7 @@ struct call_packet {
   [[nodiscard]] call_signature signature() const { return {name.data(), bytes, argument}; }
 };
 
-/// How the first odd rank's `signature()` differs from rank 0's; empty if none does.
+/// Describes the first rank whose `signature()` differs from rank 0's. Empty if all agree.
 template <class Calls>
 std::string describe_mismatch(const Calls& calls) {
   for (std::size_t rank = 1; rank < calls.size(); ++rank) {

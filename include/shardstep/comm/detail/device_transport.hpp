@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface to collectives on GPU memory. It needs no CUDA header.
+
 #include <chrono>
 #include <cstddef>
 #include <span>
@@ -22,7 +24,8 @@ class device_transport {
   virtual void queue_all_to_all(std::span<const std::byte> from, std::size_t stride,
                                 std::span<std::byte> to, void* stream) = 0;
 
-  /// Called over and over while the host waits for a stream. Throws if the wait should end.
+  /// Called repeatedly while the host waits for a stream. Throws if a rank has failed, or if
+  /// `waited` is past the timeout.
   virtual void check_progress(std::chrono::duration<double> waited) = 0;
 };
 

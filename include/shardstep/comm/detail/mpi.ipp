@@ -1,1 +1,86 @@
 #pragma once
+
+// The bodies of comm/mpi.hpp.
+
+#include <optional>
+
+#include <shardstep/comm/detail/mpi_session.hpp>
+#include <shardstep/comm/mpi.hpp>
+#include <shardstep/core/attributes.hpp>
+
+namespace shardstep {
+
+SHARDSTEP_DETAIL_BODY mpi_communicator::mpi_communicator(MPI_Comm borrowed, mpi_options options)
+    : session_(std::make_shared<detail::mpi_session>(borrowed, options.timeout,
+                                                     options.largest_message)),
+      worker_(session_->worker.get()),
+      rank_(session_->channel.rank()),
+      size_(session_->channel.size()) {
+  detail::mpi_session::finish_in_finalize(session_);
+  session_->channel.connect();
+}
+
+SHARDSTEP_DETAIL_BODY mpi_communicator::~mpi_communicator() {
+  session_->leave(std::uncaught_exceptions() > exceptions_at_start_
+                      ? " failed with an exception; its own error says why"
+                      : detail::has_finished);
+}
+
+SHARDSTEP_DETAIL_BODY void mpi_communicator::all_gather(std::span<const std::byte> mine,
+                                                        std::span<std::byte> all) {
+  const detail::call_signature call = detail::check_all_gather(size_, mine, all);
+  const auto turn = session_->take_turn();
+  session_->channel.all_gather(call, mine, all);
+}
+
+SHARDSTEP_DETAIL_BODY void mpi_communicator::all_to_all(std::span<const std::byte> from,
+                                                        std::size_t stride,
+                                                        std::span<std::byte> to) {
+  const detail::call_signature call = detail::check_all_to_all(size_, from, stride, to);
+  const auto turn = session_->take_turn();
+  session_->channel.all_to_all(call, from.data(), to);
+}
+
+SHARDSTEP_DETAIL_BODY void mpi_communicator::broadcast(std::span<std::byte> bytes, int root) {
+  const detail::call_signature call = detail::check_broadcast(size_, bytes, root);
+  const auto turn = session_->take_turn();
+  session_->channel.broadcast(call, bytes);
+}
+
+SHARDSTEP_DETAIL_BODY void mpi_communicator::abort(std::string_view reason) {
+  session_->abort(detail::describe_failure(rank_, reason));
+}
+
+SHARDSTEP_DETAIL_BODY void detail::run_on_mpi(function_ref<void(mpi_communicator&)> work,
+                                              mpi_options options) {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started != 0) {
+    fail("run_mpi starts MPI, but it has been started; make an mpi_communicator instead");
+  }
+  int level = MPI_THREAD_SINGLE;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+
+  std::optional<mpi_communicator> ranks;
+  try {
+    work(ranks.emplace(MPI_COMM_WORLD, options));
+  } catch (...) {
+    const std::string reason = describe_current_exception();
+    print_line(concat("rank ", mpi_rank(MPI_COMM_WORLD), ": ", reason));
+    if (ranks) {
+      ranks->abort(reason);
+      // Let the other ranks unwind and print their errors before the job is ended. With abandoned
+      // buffers, a further MPI call could write to memory that the caller has freed.
+      MPI_Request all_unwound = MPI_REQUEST_NULL;
+      if (!buffers_abandoned &&
+          MPI_Ibarrier(ranks->session_->channel.comm(), &all_unwound) == MPI_SUCCESS) {
+        static_cast<void>(completes_within(all_unwound, moment_to_unwind));
+      }
+    }
+    abort_mpi_job();
+  }
+  ranks.reset();
+  check_mpi(MPI_Finalize(), "MPI_Finalize");
+}
+
+}  // namespace shardstep

@@ -1,7 +1,8 @@
 #pragma once
 
+// The collectives of `mpi_communicator`, with their timeouts and checks.
+
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -12,85 +13,71 @@
 #include <utility>
 #include <vector>
 
-#include <mpi.h>
-
-#include <shardstep/comm/detail/call_checks.hpp>
-#include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/comm/detail/mpi_exit_notices.hpp>
 #include <shardstep/comm/detail/mpi_support.hpp>
+#include <shardstep/comm/single.hpp>
 #include <shardstep/core/blocks.hpp>
-#include <shardstep/core/error.hpp>
 
 namespace shardstep::detail {
 
-/// Collectives made of messages between pairs of ranks. MPI's own cannot be given up on, do not
-/// notice mismatched calls, and cannot say which rank is missing. A call here has three parts:
+/// The timeout for constructing a communicator. Ranks start at different times and connect on first
+/// use, so a short timeout is extended.
+inline std::chrono::duration<double> start_up_timeout(std::chrono::duration<double> timeout) {
+  return std::max<std::chrono::duration<double>>(timeout, std::chrono::seconds{30});
+}
+
+/// Collectives made of messages between pairs of ranks. MPI's own collectives cannot be cancelled,
+/// do not notice mismatched calls, and cannot say which rank is missing. A call has three parts:
 ///
-///   open      every rank sends a `call_packet` to every other, and all compare them
-///   transfer  the data, unless it fitted in the packets
-///   complete  a last look for ranks that gave up on this call, whose buffers may have been freed
+///   open      Every rank sends a `call_packet` to every other, and all compare them.
+///   transfer  The data moves, unless it fitted in the packets.
+///   complete  The call fails if another rank gave up on it, since that rank may have freed the
+///             buffer from which this one was reading.
 ///
 /// After any failure the channel is closed, the other ranks are told why, and every call throws.
+/// Only `interrupt` may be called while another thread is using the channel.
 class mpi_channel {
  public:
-  /// What passes between this rank and one other. Null where nothing does.
-  struct route {
-    const std::byte* from;
-    std::byte* to;
-  };
-
   /// `own` is a communicator that nothing else uses.
-  mpi_channel(MPI_Comm own, std::size_t largest_message)
-      : comm_(own),
-        rank_(mpi_rank(own)),
-        size_(mpi_size(own)),
-        largest_message_(largest_message),
-        packets_(size_),
-        requests_(2 * size_, MPI_REQUEST_NULL),
-        completed_requests_(requests_.size()),
-        farewells_(own) {}
+  mpi_channel(MPI_Comm own, std::chrono::duration<double> timeout, std::size_t largest_message)
+      : comm_(own), timeout_(timeout), largest_message_(largest_message) {}
 
   [[nodiscard]] std::size_t rank() const { return rank_; }
   [[nodiscard]] std::size_t size() const { return size_; }
-  [[nodiscard]] const std::string& closed_because() const { return closed_because_; }
-  [[nodiscard]] bool timed_out() const { return timed_out_ || farewells_.someone_timed_out(); }
-  [[nodiscard]] bool holds_buffers() const { return holds_buffers_; }
-  [[nodiscard]] mpi_exit_notices& farewells() { return farewells_; }
+  [[nodiscard]] MPI_Comm comm() const { return comm_; }
 
-  void set_timeout(std::chrono::duration<double> timeout) { timeout_ = timeout; }
-
-  /// Runs the parts of one call. `payload` is for `packet_of`; `transfer` may call `move`.
-  template <class Transfer>
-  void call(const call_signature& signature, std::span<const std::byte> payload,
-            Transfer transfer) {
-    try {
-      require_open();
-      call_name_ = signature.name;
-      open(signature, payload);
-      transfer();
-      require_open();
-      ++calls_completed_;
-    } catch (const mpi_failure& failure) {
-      close(concat("rank ", rank_, " failed: ", failure.what()));
-      require_open();
-    }
+  /// The first call. It checks that every rank is there, with the same `largest_message`.
+  void connect() {
+    run({"construction", largest_message_}, {}, [] {});
   }
 
-  [[nodiscard]] const call_packet& packet_of(std::size_t rank) const { return packets_[rank]; }
+  // These three are a `communicator`'s collectives. `call` comes from checking their arguments.
 
-  /// Moves `bytes` bytes along `route_to(peer)` for every other rank.
-  template <class RouteTo>
-  void move(std::size_t bytes, RouteTo route_to) {
-    moving_data_ = true;
-    for_each_chunk({0, bytes}, largest_message_, [&](index_range chunk) {
-      post(data_tag, chunk.size(), chunk.size(), [&](std::size_t peer) {
-        const route whole = route_to(peer);
-        return route{whole.from == nullptr ? nullptr : whole.from + chunk.begin,
-                     whole.to == nullptr ? nullptr : whole.to + chunk.begin};
-      });
-      await("stopped in the middle of ", " for ", keep_spinning);
+  void all_gather(const call_signature& call, std::span<const std::byte> mine,
+                  std::span<std::byte> all) {
+    const auto slot = [&](std::size_t r) { return all.subspan(r * call.bytes, call.bytes); };
+    if (call.bytes > sizeof(call_packet::payload)) {
+      all_to_all(call, mine.data(), all);  // Its stride is 0, so all ranks get the same bytes.
+      copy_bytes(mine.data(), slot(rank_));
+      return;
+    }
+    run(call, mine, [&] {
+      for (std::size_t r = 0; r < size_; ++r) {
+        copy_bytes(packets_[r].payload.data(), slot(r));
+      }
     });
-    moving_data_ = false;
+  }
+
+  void all_to_all(const call_signature& call, const std::byte* from, std::span<std::byte> to) {
+    run_transfer(call, [&](std::size_t peer) {
+      return route{from + peer * call.argument, to.data() + peer * call.bytes};
+    });
+  }
+
+  void broadcast(const call_signature& call, std::span<std::byte> bytes) {
+    run_transfer(call, [&, root = call.argument](std::size_t peer) {
+      return route{rank_ == root ? bytes.data() : nullptr, peer == root ? bytes.data() : nullptr};
+    });
   }
 
   /// Asks a call that is running on another thread to give up. Any thread may call it.
@@ -105,28 +92,86 @@ class mpi_channel {
   void close(std::string reason) noexcept {
     if (closed_because_.empty()) {
       closed_because_ = std::move(reason);
-      farewells_.send(calls_completed_, timed_out(), closed_because_);
+      notices_.send(calls_completed_, timed_out(), closed_because_);
       withdraw_requests();
     }
   }
 
+  /// Call it after `close`. Waits until every other rank has closed its channel, or throws.
+  void wait_for_exit_notices() {
+    const std::string earlier_failure = timed_out() ? ": " + closed_because_ : "";
+    for (patient_poll poll; !notices_.exchanged(); poll.pause()) {
+      if (poll.waited() > time_to_leave(timeout_, timed_out())) {
+        fail<communication_error>("rank ", rank_, " is in MPI_Finalize, but ",
+                                  notices_.silent_ranks(),
+                                  " did not finish in time, so the job ends here", earlier_failure);
+      }
+    }
+  }
+
  private:
+  /// What this rank sends to one other, and where it receives from it. Null where it does not.
+  struct route {
+    const std::byte* from;
+    std::byte* to;
+  };
+
   static constexpr int packet_tag = 0;
   static constexpr int data_tag = 1;
-  /// Some transports move data only while both sides poll, so a transfer is slow to start sleeping.
+  /// Some MPI transports move data only while both sides poll, so a transfer spins for this long
+  /// before it starts to sleep between polls.
   static constexpr std::chrono::duration<double> keep_spinning{1.0};
   static constexpr std::chrono::duration<double> spin_briefly{200e-6};
 
-  void require_open() {
-    if (closed_because_.empty()) {
-      if (interrupted_) {
-        close(interruption_);
-      } else if (const char* reason = farewells_.reason_to_fail(calls_completed_ + 1)) {
-        close(reason);
-      }
+  [[nodiscard]] bool timed_out() const { return timed_out_ || notices_.someone_timed_out(); }
+
+  /// Runs the three parts of a call. `payload` travels in this rank's packet.
+  template <class Transfer>
+  void run(const call_signature& call, std::span<const std::byte> payload, Transfer transfer) {
+    try {
+      require_open();
+      call_name_ = call.name;
+      open(call, payload);
+      transfer();
+      require_open();
+      ++calls_completed_;
+    } catch (const mpi_failure& failure) {
+      give_up(concat("rank ", rank_, " failed: ", failure.what()));
     }
+  }
+
+  /// Runs a call that moves `call.bytes` bytes along `route_to(peer)` for every other rank.
+  template <class RouteTo>
+  void run_transfer(const call_signature& call, RouteTo route_to) {
+    run(call, {}, [&] {
+      moving_data_ = true;
+      for_each_chunk({0, call.bytes}, largest_message_, [&](index_range chunk) {
+        post(data_tag, chunk.size(), chunk.size(), [&](std::size_t peer) {
+          const route whole = route_to(peer);
+          return route{whole.from == nullptr ? nullptr : whole.from + chunk.begin,
+                       whole.to == nullptr ? nullptr : whole.to + chunk.begin};
+        });
+        await(" stopped in the middle of ", " for ", keep_spinning);
+      });
+      moving_data_ = false;
+    });
+  }
+
+  /// Closes the channel, and throws the first reason for which it was closed.
+  [[noreturn]] void give_up(std::string reason) {
+    close(std::move(reason));
+    fail<communication_error>(closed_because_);
+  }
+
+  void require_open() {
     if (!closed_because_.empty()) {
       fail<communication_error>(closed_because_);
+    }
+    if (interrupted_) {
+      give_up(interruption_);
+    }
+    if (const char* reason = notices_.reason_to_fail(calls_completed_ + 1)) {
+      give_up(reason);
     }
   }
 
@@ -137,14 +182,14 @@ class mpi_channel {
            return route{reinterpret_cast<const std::byte*>(&packets_[rank_]),
                         reinterpret_cast<std::byte*>(&packets_[peer])};
          });
-    await("did not join ", " within ", spin_briefly);
+    await(" did not join ", " within ", spin_briefly);
     if (std::string mismatch = describe_mismatch(packets_); !mismatch.empty()) {
-      close(std::move(mismatch));
-      require_open();
+      give_up(std::move(mismatch));
     }
   }
 
-  /// Each rank starts with its own neighbour, so that no rank is everyone's first target.
+  /// Starts a receive from and a send to every other rank. Each rank begins with its own neighbour,
+  /// so that no rank is everyone's first target.
   template <class RouteTo>
   void post(int tag, std::size_t sent, std::size_t received, RouteTo route_to) {
     for (std::size_t distance = 1; distance < size_; ++distance) {
@@ -165,15 +210,17 @@ class mpi_channel {
     }
   }
 
+  /// Waits for all that was posted. `verb` and `preposition` word the error of a timeout.
   void await(std::string_view verb, std::string_view preposition,
              std::chrono::duration<double> spin) {
+    const auto patience = calls_completed_ == 0 ? start_up_timeout(timeout_) : timeout_;
     for (patient_poll poll(spin); !all_done(); poll.pause()) {
       require_open();
-      if (poll.waited() > timeout_) {
+      if (poll.waited() > patience) {
         timed_out_ = true;
-        close(concat(awaited_ranks(), " ", verb, call_name_, preposition, timeout_.count(),
-                     " s; if that is only slowness, raise the timeout"));
-        require_open();
+        give_up(concat(name_ranks(size_, [&](std::size_t r) { return is_waiting_for(r); }), verb,
+                       call_name_, preposition, patience.count(),
+                       " s; if that is only slowness, raise the timeout"));
       }
     }
   }
@@ -187,14 +234,12 @@ class mpi_channel {
                        [](MPI_Request request) { return request == MPI_REQUEST_NULL; });
   }
 
-  [[nodiscard]] std::string awaited_ranks() const {
-    return name_ranks(size_, [&](std::size_t peer) {
-      return requests_[peer] != MPI_REQUEST_NULL || requests_[size_ + peer] != MPI_REQUEST_NULL;
-    });
+  [[nodiscard]] bool is_waiting_for(std::size_t peer) const {
+    return requests_[peer] != MPI_REQUEST_NULL || requests_[size_ + peer] != MPI_REQUEST_NULL;
   }
 
-  /// A send cannot be recalled, nor can a receive that has begun. Packets live as long as MPI does,
-  /// so only the caller's data is at stake.
+  /// Cancels what it can. A send cannot be cancelled, nor can a receive that has begun. That is
+  /// harmless for packets, which live as long as MPI does, but not for the caller's buffers.
   void withdraw_requests() noexcept {
     bool done = false;
     try {
@@ -210,19 +255,21 @@ class mpi_channel {
     } catch (const mpi_failure&) {
       done = false;
     }
-    holds_buffers_ = moving_data_ && !done;
+    if (moving_data_ && !done) {
+      buffers_abandoned = true;
+    }
   }
 
   MPI_Comm comm_;
-  std::size_t rank_;
-  std::size_t size_;
+  std::chrono::duration<double> timeout_;
   std::size_t largest_message_;
-  std::chrono::duration<double> timeout_{};
-  std::vector<call_packet> packets_;
+  std::size_t rank_ = mpi_rank(comm_);
+  std::size_t size_ = mpi_size(comm_);
+  std::vector<call_packet> packets_ = std::vector<call_packet>(size_);
   /// A receive from each rank, then a send to each.
-  std::vector<MPI_Request> requests_;
-  std::vector<int> completed_requests_;
-  mpi_exit_notices farewells_;
+  std::vector<MPI_Request> requests_ = std::vector<MPI_Request>(2 * size_, MPI_REQUEST_NULL);
+  std::vector<int> completed_requests_ = std::vector<int>(2 * size_);
+  mpi_exit_notices notices_{comm_};
   std::uint64_t calls_completed_ = 0;
   std::string_view call_name_;
   std::string closed_because_;
@@ -231,7 +278,6 @@ class mpi_channel {
   std::atomic<bool> interrupted_ = false;
   bool moving_data_ = false;
   bool timed_out_ = false;
-  bool holds_buffers_ = false;
 };
 
 }  // namespace shardstep::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+// How an MPI rank tells the others that it has left, so that they do not wait for it.
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -16,27 +18,24 @@
 namespace shardstep::detail {
 
 /// Each rank's last message to every other: how many calls it completed, and why it makes no more.
-/// Sending one never waits. It fails only the calls that its sender did not complete.
+/// Sending never waits. A notice makes only those calls fail that its sender did not complete, so a
+/// rank may leave while slower ranks are still finishing their last call.
 class mpi_exit_notices {
  public:
   explicit mpi_exit_notices(MPI_Comm own)
       : comm_(own),
         rank_(mpi_rank(own)),
         heard_from_(mpi_size(own)),
-        missing_(heard_from_.size() - 1),
         sends_(heard_from_.size(), MPI_REQUEST_NULL) {
     heard_from_[rank_] = true;
     listen();
   }
 
-  // MPI holds the addresses of the messages.
+  // It cannot be copied or moved, because MPI holds the addresses of the messages.
   mpi_exit_notices(const mpi_exit_notices&) = delete;
-  mpi_exit_notices(mpi_exit_notices&&) = delete;
   mpi_exit_notices& operator=(const mpi_exit_notices&) = delete;
-  mpi_exit_notices& operator=(mpi_exit_notices&&) = delete;
-  ~mpi_exit_notices() = default;
 
-  /// Errors are ignored: a rank that this does not reach runs into its timeout.
+  /// Sends this rank's notice. Errors are ignored: a rank that misses it runs into its timeout.
   void send(std::uint64_t calls_completed, bool timed_out, std::string_view reason) noexcept {
     mine_ = {calls_completed, timed_out ? 1U : 0U, {}};
     reason.copy(mine_.reason.data(), mine_.reason.size() - 1);
@@ -49,7 +48,7 @@ class mpi_exit_notices {
     static_cast<void>(all_sent());
   }
 
-  /// Why the call with this number, from 1, cannot succeed; or null.
+  /// The reason of a rank that left before completing this call, or null. Calls count from 1.
   [[nodiscard]] const char* reason_to_fail(std::uint64_t call) {
     receive();
     return earliest_ && earliest_->calls_completed < call ? earliest_->reason.data() : nullptr;
@@ -57,12 +56,13 @@ class mpi_exit_notices {
 
   [[nodiscard]] bool someone_timed_out() const { return someone_timed_out_; }
 
-  /// Whether every farewell has come and gone, so that MPI has nothing left of them.
+  /// Whether this rank's notices have all been sent and every other rank's has arrived.
   [[nodiscard]] bool exchanged() {
     receive();
-    return all_sent() && missing_ == 0;
+    return all_sent() && receive_ == MPI_REQUEST_NULL;
   }
 
+  /// Names the ranks whose notices have not arrived.
   [[nodiscard]] std::string silent_ranks() const {
     return name_ranks(heard_from_.size(), [&](std::size_t peer) { return !heard_from_[peer]; });
   }
@@ -76,16 +76,18 @@ class mpi_exit_notices {
     std::array<char, 1008> reason;
   };
 
+  /// Starts to receive the next notice, unless all have arrived.
   void listen() {
-    if (missing_ > 0) {
+    if (!silent_ranks().empty()) {
       check_mpi(
           MPI_Irecv(&arriving_, sizeof arriving_, MPI_BYTE, MPI_ANY_SOURCE, tag, comm_, &receive_),
           "MPI_Irecv");
     }
   }
 
+  /// Takes in the notices that have arrived, without waiting.
   void receive() {
-    while (missing_ > 0) {
+    while (receive_ != MPI_REQUEST_NULL) {
       int arrived = 0;
       MPI_Status status;
       check_mpi(MPI_Test(&receive_, &arrived, &status), "MPI_Test");
@@ -97,7 +99,6 @@ class mpi_exit_notices {
       }
       someone_timed_out_ = someone_timed_out_ || arriving_.timed_out != 0;
       heard_from_[static_cast<std::size_t>(status.MPI_SOURCE)] = true;
-      --missing_;
       listen();
     }
   }
@@ -111,12 +112,11 @@ class mpi_exit_notices {
   MPI_Comm comm_;
   std::size_t rank_;
   std::vector<bool> heard_from_;
-  std::size_t missing_;
   std::vector<MPI_Request> sends_;
   MPI_Request receive_ = MPI_REQUEST_NULL;
   message mine_{};
   message arriving_{};
-  std::optional<message> earliest_;
+  std::optional<message> earliest_;  ///< Of the rank that completed the fewest calls.
   bool someone_timed_out_ = false;
 };
 

@@ -1,9 +1,12 @@
 #pragma once
 
+// Small helpers around MPI: checked calls, and waiting with a deadline.
+
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <cstdlib>
 #include <string_view>
 #include <thread>
 
@@ -26,6 +29,12 @@ inline void check_mpi(int result, std::string_view call) {
     MPI_Error_string(result, text.data(), &length);
     fail<mpi_failure>(call, " gave ", text.data());
   }
+}
+
+/// Ends every process of the job with status 1.
+[[noreturn]] inline void abort_mpi_job() {
+  MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+  std::_Exit(EXIT_FAILURE);
 }
 
 inline std::size_t mpi_rank(MPI_Comm comm) {
@@ -57,7 +66,8 @@ class patient_poll {
     } else {
       std::this_thread::sleep_for(std::min(waited_ / 16, seconds{1e-3}));
     }
-    // A longer gap means that this process was suspended, which is no fault of the others.
+    // A gap counts for a second at most. A longer one means that this process was suspended, and
+    // the other ranks must not be blamed for that time.
     const clock::time_point now = clock::now();
     waited_ += std::min<seconds>(now - last_, seconds{1});
     last_ = now;

@@ -1,9 +1,10 @@
 #pragma once
 
+// The calls into NCCL, with the timeout and the abort that NCCL leaves to its caller.
+
 #include <atomic>
 #include <chrono>
 #include <cstddef>
-#include <cstdio>
 #include <exception>
 #include <future>
 #include <span>
@@ -49,18 +50,11 @@ class nccl_session : public device_transport {
     call(data_, "ncclCommSplit",
          [&] { return ncclCommSplit(data_, 0, rank_, &control_, nullptr); });
     // A non-blocking split can return success first, and set `control_` later from another thread.
-    poll(
-        [&] {
-          return is_ready(data_, "ncclCommSplit") && std::atomic_ref(control_).load() != nullptr &&
-                 is_ready(control_, "ncclCommSplit");
-        },
-        [&](std::chrono::duration<double> waited) { check_deadline(waited); });
+    wait_until([&] {
+      return is_ready(data_, "ncclCommSplit") && std::atomic_ref(control_).load() != nullptr &&
+             is_ready(control_, "ncclCommSplit");
+    });
   }
-
-  nccl_session(const nccl_session&) = delete;
-  nccl_session(nccl_session&&) = delete;
-  nccl_session& operator=(const nccl_session&) = delete;
-  nccl_session& operator=(nccl_session&&) = delete;
 
   ~nccl_session() override {
     if (!constructed_) {
@@ -71,8 +65,10 @@ class nccl_session : public device_transport {
     }
   }
 
+  /// This rank and the number of ranks, as in the NCCL communicator.
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  /// Whether the caller's NCCL communicator has been aborted, and so must not be destroyed.
   [[nodiscard]] bool aborted() const { return !aborted_because_.empty(); }
 
   /// Aborts both communicators, which makes their kernels exit. Every later call throws.
@@ -108,8 +104,8 @@ class nccl_session : public device_transport {
   }
 
  protected:
-  /// Until this, a failure aborts the borrowed communicator: a caller whose constructor throws has
-  /// no object to ask whether it was.
+  /// Call it at the end of construction. If construction throws before that, the destructor aborts
+  /// the borrowed communicator, because the caller then has no object on which to call `aborted`.
   void mark_constructed() { constructed_ = true; }
 
   [[nodiscard]] ncclComm_t control() const { return control_; }
@@ -152,8 +148,7 @@ class nccl_session : public device_transport {
     require_alive();
     const ncclResult_t result = make_call();
     if (result == ncclInProgress) {
-      poll([&] { return is_ready(comm, name); },
-           [&](std::chrono::duration<double> waited) { check_deadline(waited); });
+      wait_until([&] { return is_ready(comm, name); });
     } else if (result != ncclSuccess) {
       give_up_on(result, comm, name);
     }
@@ -175,6 +170,11 @@ class nccl_session : public device_transport {
     return state == ncclSuccess;
   }
 
+  template <class Done>
+  void wait_until(Done done) {
+    poll(done, [&](std::chrono::duration<double> waited) { check_deadline(waited); });
+  }
+
   void check_deadline(std::chrono::duration<double> waited) {
     if (waited > timeout_) {
       abort(concat("the other ranks did not answer within ", timeout_.count(),
@@ -190,8 +190,8 @@ class nccl_session : public device_transport {
 
   static void report(ncclResult_t result) noexcept {
     if (!is_accepted(result)) {
-      static_cast<void>(std::fprintf(stderr, "shardstep: releasing an NCCL communicator gave %s\n",
-                                     ncclGetErrorString(result)));
+      print_line(
+          concat("shardstep: releasing an NCCL communicator gave ", ncclGetErrorString(result)));
     }
   }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The barrier on which the collectives of thread ranks are built.
+
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -16,14 +18,15 @@
 
 namespace shardstep::detail {
 
-/// Where thread ranks meet to read each other's memory.
+/// Where thread ranks meet to read each other's memory. In a meeting every rank brings an offer and
+/// waits for the others' offers, then copies what it needs, then waits until all have copied.
 ///
-/// A meeting can fail only before it is complete, when nobody has read anything. Once it is, every
-/// rank just copies, so the wait for the last reader needs no deadline, and no rank can unwind and
-/// free a buffer that another is still reading.
+/// A meeting can fail only in the first wait, when nobody has read anything. After that every rank
+/// just copies, so the second wait needs no deadline, and no rank can unwind and free a buffer that
+/// another is still reading.
 class rendezvous {
  public:
-  /// What a rank brings.
+  /// The call that a rank is making, and the memory that the others may read.
   struct offer {
     call_signature call;
     const std::byte* data = nullptr;
@@ -44,25 +47,20 @@ class rendezvous {
     ((reads(std::span<const offer>{offers_}), wait_for_readers()), ...);
   }
 
-  /// Makes every meeting that is not yet complete fail. The first reason is the one reported.
-  void close(std::string reason) {
+  /// Makes every meeting that some rank has yet to join fail. Only the first reason is reported.
+  /// If `a_rank_failed` with an error of its own, the others get `failed_elsewhere`.
+  void close(std::string reason, bool a_rank_failed = false) {
     const std::scoped_lock lock(mutex_);
-    close_locked(std::move(reason));
+    close_locked(std::move(reason), a_rank_failed);
   }
 
-  /// The same, for a rank that has an error of its own to report.
-  void close_after_failure(std::string reason) {
-    const std::scoped_lock lock(mutex_);
-    a_rank_failed_ = a_rank_failed_ || closed_because_.empty();
-    close_locked(std::move(reason));
-  }
-
-  /// Why a meeting ran out the timeout; empty if none has.
+  /// The error of the meeting that timed out. Empty if none has.
   [[nodiscard]] std::string stall() {
     const std::scoped_lock lock(mutex_);
     return timed_out_ ? closed_because_ : "";
   }
 
+  /// How long the other ranks may take to leave after a failure.
   [[nodiscard]] std::chrono::duration<double> time_to_leave() {
     const std::scoped_lock lock(mutex_);
     return detail::time_to_leave(timeout_, timed_out_);
@@ -85,6 +83,7 @@ class rendezvous {
                             " s; if that is only slowness, raise the timeout"));
       }
     }
+    // The phase moves on only if every rank arrived with the same call.
     if (phase_ == phase && a_rank_failed_) {
       fail<failed_elsewhere>(closed_because_);
     }
@@ -118,8 +117,9 @@ class rendezvous {
     changed_.notify_all();
   }
 
-  void close_locked(std::string reason) {
+  void close_locked(std::string reason, bool a_rank_failed = false) {
     if (closed_because_.empty()) {
+      a_rank_failed_ = a_rank_failed;
       closed_because_ = std::move(reason);
       changed_.notify_all();
     }
@@ -129,8 +129,8 @@ class rendezvous {
   std::condition_variable changed_;
   std::vector<offer> offers_;
   std::vector<bool> waiting_;
-  std::size_t count_ = 0;
-  std::uint64_t phase_ = 0;
+  std::size_t count_ = 0;    ///< The ranks that have reached the current wait.
+  std::uint64_t phase_ = 0;  ///< The waits that all ranks have passed.
   std::string closed_because_;
   bool a_rank_failed_ = false;
   bool timed_out_ = false;

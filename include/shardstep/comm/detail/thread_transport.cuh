@@ -1,5 +1,7 @@
 #pragma once
 
+// The transport that optimizers on the `cuda` device use when their ranks are threads.
+
 #include <chrono>
 #include <cstddef>
 #include <exception>
@@ -34,7 +36,7 @@ class thread_transport final : public device_transport {
   void check_progress(std::chrono::duration<double> /*waited*/) override {}
 
  private:
-  /// Fills slot r of `to` from `rank * stride` in what rank r offers.
+  /// Queues copies that fill slot r of `to` from `rank_ * stride` in what rank r offers.
   void collect(std::string_view call, const std::byte* offered, std::size_t stride,
                std::span<std::byte> to, cudaStream_t stream) {
     const std::size_t bytes = to.size() / place_->size();
@@ -71,7 +73,8 @@ class thread_transport final : public device_transport {
     place_->meet(rank_, {{call, bytes, stride}, reinterpret_cast<const std::byte*>(this)},
                  guarded(copy_from_all), guarded(await_readers));
     if (failure) {
-      // Peers may still be reading this rank's buffer, with nothing left to order that.
+      // Other ranks' copies may still be reading this rank's buffer, and after a CUDA error the
+      // events cannot be trusted to say when they end. So wait for the whole GPU.
       check_cuda_release(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
       place_->close(concat("rank ", rank_, " had a CUDA error in ", call));
       std::rethrow_exception(failure);
@@ -85,8 +88,8 @@ class thread_transport final : public device_transport {
   rendezvous* place_;
   std::size_t rank_;
   const std::byte* offered_ = nullptr;
-  event written_;
-  event copied_;
+  event written_;  ///< Passed when this rank's buffer is ready to be read.
+  event copied_;   ///< Passed when this rank has read the others' buffers.
 };
 
 }  // namespace shardstep::detail
