@@ -1,5 +1,7 @@
 #pragma once
 
+// Conversions between counts of elements and of bytes, for arrays whose type is known at run time.
+
 #include <cstddef>
 #include <span>
 #include <type_traits>
@@ -8,7 +10,8 @@
 
 namespace shardstep::detail {
 
-/// An array takes `bytes` for each group of `elements`, which divides `block_size`.
+/// The size of an array's elements: `bytes` for each group of `elements`. A group is one element
+/// except in moment blocks, and its length always divides `block_size`.
 struct array_width {
   std::size_t bytes = 0;
   std::size_t elements = 1;
@@ -17,7 +20,7 @@ struct array_width {
     return divide_up(count, elements) * bytes;
   }
 
-  /// `range` starts a group.
+  /// The bytes that hold `range`, which must begin at the start of a group.
   [[nodiscard]] constexpr index_range bytes_of(index_range range) const {
     return {bytes_for(range.begin), bytes_for(range.end)};
   }

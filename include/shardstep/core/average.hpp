@@ -1,5 +1,7 @@
 #pragma once
 
+// The arithmetic of a gradient reduction: the mean of the ranks' arrays, in rank order.
+
 #include <cstddef>
 #include <cstdint>
 
@@ -7,8 +9,8 @@
 
 namespace shardstep::detail {
 
-/// `count` arrays, `stride` elements apart: one from each rank. The one at `own_index`, if there is
-/// such, lies at `own` instead, which saves copying it.
+/// `count` arrays, `stride` elements apart: one from each rank. If `own_index` is below `count`,
+/// that array is read from `own` instead, which saves copying this rank's own data.
 template <class T>
 struct stacked_arrays {
   const T* first;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Index ranges, and how tensors are divided among threads and ranks in whole blocks.
+
 #include <algorithm>
 #include <cstddef>
 #include <span>
@@ -11,7 +13,7 @@
 namespace shardstep {
 
 /// Tensors are divided among threads and ranks only at multiples of this many elements, so that
-/// whatever is computed per block belongs to (tensor, index) and not to a thread or a rank.
+/// a result for one block, such as its sum of squares, is the same whoever computes it.
 inline constexpr std::size_t block_size = 256;
 
 namespace detail {
@@ -101,7 +103,7 @@ class block_sequence {
   std::vector<index_range> spans_;
 };
 
-/// Arrays anywhere in memory that split like one.
+/// Arrays anywhere in memory, which are divided among threads as if they were one array.
 template <class T>
 struct span_list {
   std::vector<T*> starts;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The types that buffers may hold, and the spans of them that steps accept.
+
 #include <concepts>
 #include <cstddef>
 #include <span>

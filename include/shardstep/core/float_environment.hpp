@@ -1,5 +1,7 @@
 #pragma once
 
+// A guard that keeps the caller's floating-point mode from changing a result.
+
 #include <cstdint>
 
 namespace shardstep::detail {

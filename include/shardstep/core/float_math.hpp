@@ -1,5 +1,7 @@
 #pragma once
 
+// Scalar floating-point operations that give the same bits under any compiler and flags.
+
 #include <concepts>
 #include <cstdint>
 
@@ -24,7 +26,7 @@ SHARDSTEP_INLINE Register opaque(Register value) {
   return value;
 }
 
-// std::bit_cast is a real call at -O0: see SHARDSTEP_INLINE.
+// std::bit_cast is a real call at -O0, which kernels must not make: see SHARDSTEP_INLINE.
 SHARDSTEP_INLINE constexpr std::uint32_t bits_of(float value) {
   return __builtin_bit_cast(std::uint32_t, value);
 }
@@ -37,8 +39,8 @@ inline constexpr std::uint32_t float_infinity_bits = 0x7f80'0000U;
 inline constexpr float smallest_normal_float = 0x1p-126F;
 inline constexpr float largest_float = 0x1.fffffep127F;
 
-/// The same bits, but a NaN has its highest bit of fraction set, so that cutting off others leaves
-/// a NaN.
+/// Returns `bits`, with the highest bit of the fraction set if they are a NaN. It is then still a
+/// NaN after its lower bits are cut off.
 SHARDSTEP_INLINE constexpr std::uint32_t quieted(std::uint32_t bits) {
   return (bits & float_magnitude_mask) > float_infinity_bits ? bits | 0x0040'0000U : bits;
 }

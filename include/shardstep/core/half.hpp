@@ -1,5 +1,7 @@
 #pragma once
 
+// The two 16-bit floating-point types, bf16 and fp16.
+
 #include <cstdint>
 
 #include <shardstep/core/attributes.hpp>
@@ -9,8 +11,8 @@ namespace shardstep {
 
 /// bfloat16: the upper half of an IEEE float. Narrowing rounds to nearest, ties to even.
 ///
-/// Both types may alias, because spans of another library's 16-bit type are read and written as
-/// them.
+/// `bf16` and `fp16` are `may_alias`, because steps read and write spans of another library's
+/// 16-bit type through them.
 class __attribute__((may_alias)) bf16 {
  public:
   bf16() = default;
@@ -67,7 +69,7 @@ class __attribute__((may_alias)) fp16 {
     return (half << dropped_bits) + bias_difference;
   }
 
-  // Integer arithmetic throughout, so that the caller's rounding mode has no say.
+  // Integer arithmetic throughout, so that the caller's rounding mode has no effect.
   SHARDSTEP_INLINE static constexpr std::uint32_t narrow_magnitude(std::uint32_t single) {
     if (single > detail::float_infinity_bits) {
       return 0x7e00U | ((single >> dropped_bits) & 0x03ffU);

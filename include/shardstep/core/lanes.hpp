@@ -1,5 +1,7 @@
 #pragma once
 
+// The vector of floats that rules compute on, whatever the ISA or device.
+
 #include <concepts>
 #include <cstddef>
 
@@ -41,8 +43,8 @@ class lanes {
     Ops::store(to, value_);
   }
 
-  /// As `store`, but past the cache where `Ops` can, which saves reading the old values. `to` must
-  /// be aligned to the `width` elements, and the thread must call `fence` after its last one.
+  /// As `store`, but bypassing the cache where `Ops` can, which saves reading the old values. `to`
+  /// must be aligned to the `width` elements, and the thread must call `fence` after its last one.
   template <half_type T>
   SHARDSTEP_INLINE void stream(T* to) const {
     if constexpr (can_stream) {
@@ -57,7 +59,7 @@ class lanes {
     Ops::fence();
   }
 
-  /// For storages, which take floats apart.
+  /// The lanes' bits as integers, for storages that split or round floats by hand.
   using bits_type = words<Ops>;
   [[nodiscard]] SHARDSTEP_INLINE bits_type bits() const { return bits_type(Ops::to_bits(value_)); }
   SHARDSTEP_INLINE static lanes from_bits(bits_type bits) {

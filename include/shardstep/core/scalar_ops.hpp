@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` for one float at a time.
+
 #include <cstddef>
 #include <cstdint>
 

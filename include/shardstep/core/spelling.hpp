@@ -1,6 +1,6 @@
 #pragma once
 
-// For "did you mean ...?".
+// Finds names that look like a mistyped one, for "did you mean ...?" in messages.
 
 #include <algorithm>
 #include <cstddef>

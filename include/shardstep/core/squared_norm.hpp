@@ -1,5 +1,7 @@
 #pragma once
 
+// Sums of squares whose result does not depend on how the work is divided.
+
 #include <cstddef>
 #include <cstdint>
 
@@ -50,7 +52,8 @@ SHARDSTEP_INLINE float add_squares(const T* block, float scale) {
   return opaque(sums[0].sum_by_halves());
 }
 
-/// 0 if a block's unscaled sum can be trusted, else the shift with which to add it up again.
+/// 0 if a block's unscaled sum neither overflowed nor underflowed. Otherwise the power of two by
+/// which to scale its elements before adding them up again.
 SHARDSTEP_INLINE int rescue_shift(float sum) {
   const std::uint32_t magnitude = bits_of(sum) & float_magnitude_mask;
   if (magnitude >= float_infinity_bits) {
@@ -63,7 +66,7 @@ SHARDSTEP_INLINE float power_of_two(int exponent) {
   return float_from(static_cast<std::uint32_t>(127 + exponent) << 23U);
 }
 
-/// The sum of squares of one whole block, not finite only if an element is not.
+/// The sum of squares of one whole block. It is finite if every element is.
 template <class Lane, element_type T>
 SHARDSTEP_INLINE block_sum sum_block(const T* block) {
   const float sum = add_squares<Lane, false>(block, 1.0F);

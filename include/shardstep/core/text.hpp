@@ -1,5 +1,7 @@
 #pragma once
 
+// String helpers for messages and for parsing.
+
 #include <algorithm>
 #include <array>
 #include <bit>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The vector of 32-bit integers in which storages work on the bits of floats.
+
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -10,8 +12,9 @@
 
 namespace shardstep::detail {
 
-/// What `Ops::integers` is. A `Register` is a std::uint32_t or the compiler's vector of them: both
-/// have the built-in operators, so that no ISA has to spell them out.
+/// The type of `Ops::integers`: `Count` registers of 32-bit integers. A `Register` is a
+/// std::uint32_t or the compiler's vector of them: both have the built-in operators, so that no ISA
+/// has to spell them out.
 template <class Register, std::size_t Count = 1>
 struct registers {
   static constexpr std::size_t count = Count;
@@ -57,7 +60,7 @@ class words<Ops, std::index_sequence<R...>> {
     return words(Ops::template load_integers<T>(from));
   }
 
-  /// Each word must be a value of `T`.
+  /// Narrows to `Ops::width` values of `T`. Each word must fit in a `T`.
   template <narrow_integer T>
     requires std::unsigned_integral<T>
   SHARDSTEP_INLINE void store(void* to) const {

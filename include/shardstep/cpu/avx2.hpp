@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` on AVX2.
+
 #if defined(__AVX2__)
 
 #include <cstddef>
@@ -111,7 +113,7 @@ struct avx2_single_ops : xsimd_ops<xsimd::avx2, eight_words> {
 /// Sixteen lanes, a cache line of floats, in two vectors. Their long chains of dependent operations
 /// then run side by side, and they share the packing to bf16.
 struct avx2_ops {
-  /// For what is left of a tensor after its last whole line.
+  /// The operations for what is left of a tensor after its last whole cache line.
   using remainder_ops = avx2_single_ops;
   using one = avx2_single_ops;
 

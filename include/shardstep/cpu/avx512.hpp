@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` on AVX-512.
+
 #if defined(__AVX512F__)
 
 #include <cstdint>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The CPU's backend, which picks the active ISA's kernel and divides the work among threads.
+
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
@@ -27,7 +29,8 @@
 
 namespace shardstep::detail {
 
-/// Picks the kernel for the active ISA, which may throw, and only then divides the work.
+/// Runs kernels on the CPU. Each call picks the active ISA's kernel before it divides the work
+/// among threads, because picking may throw and the threads must not.
 template <class Isa>
 struct backend<cpu<Isa>> {
   using device_type = cpu<Isa>;
@@ -100,7 +103,7 @@ struct backend<cpu<Isa>> {
     in_parallel(device, size, [&](part share) { kernel(from, to, share.of(size)); });
   }
 
-  /// See `average_lanes`.
+  /// Stores the mean of the arrays in `to`, or with `accumulate` adds it to what is there.
   template <class From, class To>
   static void average(const device_type& device, const stacked_arrays<From>& from, std::span<To> to,
                       bool accumulate) {
@@ -177,8 +180,8 @@ struct backend<cpu<Isa>> {
     });
   }
 
-  /// Saves a tenth of the norm's time on a list of small tensors, and a third if they are
-  /// scattered.
+  /// Starts loading the first block of array `index`, if there is one. In a list of small tensors
+  /// the hardware cannot foresee where the next one starts.
   template <class T>
   [[gnu::always_inline]] static void prefetch_first_block(const span_list<T>& arrays,
                                                           std::size_t index) {

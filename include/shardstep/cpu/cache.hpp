@@ -12,11 +12,13 @@ namespace shardstep::detail {
 inline constexpr std::size_t cache_line_bytes = 64;
 inline constexpr std::size_t floats_per_line = cache_line_bytes / sizeof(float);
 
-/// A call on this many elements, about 32 MiB of buffers, is taken to run from main memory. On
-/// fewer, prefetching costs 8%, and the next forward pass may find the 16-bit weights in cache.
+/// A call on this many elements, about 32 MiB of buffers, is taken to run from main memory. A
+/// smaller call neither prefetches, which would only cost time, nor bypasses the cache, where the
+/// next forward pass may find the 16-bit weights.
 inline constexpr std::size_t elements_beyond_cache = std::size_t{1} << 21U;
 
-/// A stretch of this many elements repays the ragged ends and the fence of streaming stores.
+/// Streaming stores need an aligned start and a fence at the end. They are worth that on a stretch
+/// of at least this many elements.
 inline constexpr std::size_t long_stretch = std::size_t{1} << 15U;
 
 SHARDSTEP_INLINE bool starts_cache_line(const void* address) {
@@ -37,11 +39,11 @@ struct prefetch {
   }
 };
 
-/// For lists of short tensors: far enough ahead to cover a page walk and a miss. Aimed at the first
-/// level, it is up to 20% slower there.
+/// For lists of short tensors: far enough ahead to cover a page walk and a miss. It loads into the
+/// second-level cache, which is faster for such lists than the first.
 using far_prefetch = prefetch<2, 512>;
 
-/// For a long stretch, which the hardware already brings near.
+/// For a long stretch, which the hardware's own prefetcher already brings into an outer cache.
 using near_prefetch = prefetch<1, 256>;
 
 /// For arrays of one or two bytes an element.

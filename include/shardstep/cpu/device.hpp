@@ -1,5 +1,7 @@
 #pragma once
 
+// The CPU device, `cpu<>`, with its choice of ISA and thread count.
+
 #include <array>
 #include <string_view>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The instruction sets as types, and which of them this build has kernels for.
+
 #include <concepts>
 
 #include <shardstep/system/cpu_features.hpp>

@@ -65,9 +65,8 @@ SHARDSTEP_INLINE void update_line(const Task& task, std::size_t i, bool deferrin
   }
 }
 
-/// Updates a line of floats at a time from `i`, and returns where less than one is left. It
-/// prefetches on into the next tensor, which the hardware cannot foresee, and that saves a list of
-/// small ones 10% to 30%.
+/// Updates whole cache lines of floats from `i`, and returns the index of the first element left
+/// over. Near the end it prefetches the next tensor, whose address the hardware cannot foresee.
 template <class Lane, class Prefetch, class Task>
 SHARDSTEP_INLINE std::size_t update_lines(const Task& task, std::size_t i) {
   const std::size_t end = task.range.end;
@@ -93,8 +92,9 @@ SHARDSTEP_INLINE void stream_line(const Task& task, std::size_t i) {
 
 /// Updates all but the end of a long stretch from `i`, and returns where that begins.
 ///
-/// Streaming the weights' write-only array saves reading it, and 8% of the time. It lags a few
-/// lines behind, so that rounding is not the tail of the update's chain of dependent operations.
+/// A step never reads the working copy of master weights, so it is written with streaming stores,
+/// which do not load the old values. Those stores run a few cache lines behind the update, so that
+/// rounding does not lengthen the update's chain of dependent operations.
 template <class Isa, class Task>
 SHARDSTEP_INLINE std::size_t update_long_stretch(const Task& task, std::size_t i) {
   using lane = vector_lane<Isa>;
@@ -125,7 +125,8 @@ SHARDSTEP_INLINE std::size_t update_long_stretch(const Task& task, std::size_t i
   return i;
 }
 
-/// For storages that only move floats, and so are bound by memory: a loop for each situation.
+/// Updates storages of plain floats. Memory limits their speed, so the loop is chosen by whether
+/// the call fits in cache and by the length of the stretch.
 template <class Isa, class Task>
 SHARDSTEP_INLINE void update_floats(const Task& task) {
   std::size_t begin = task.range.begin;
@@ -139,8 +140,8 @@ SHARDSTEP_INLINE void update_floats(const Task& task) {
   });
 }
 
-/// For storages that take floats apart, and for scalar code. Arithmetic counts as much as memory
-/// there, so one loop serves, and compiles in a third of the time.
+/// Updates storages that split or round floats, and any storage in scalar code. Arithmetic counts
+/// as much as memory there, so one loop is enough, and it compiles faster than several.
 template <class Isa, class Task>
 SHARDSTEP_INLINE void update_elements(const Task& task) {
   std::size_t i = task.range.begin;
@@ -152,7 +153,7 @@ SHARDSTEP_INLINE void update_elements(const Task& task) {
   }
 }
 
-/// For states in blocks.
+/// Updates a tensor whose states are `moment_block`s.
 template <class Isa, class Task>
 SHARDSTEP_INLINE void update_blocks(const Task& task) {
   constexpr std::size_t batch = 8 * moment_block::size;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` on NEON.
+
 #if defined(__aarch64__)
 
 #include <cstdint>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs the parts of a call on several threads, with OpenMP or without.
+
 #include <algorithm>
 #include <cstddef>
 
@@ -15,7 +17,7 @@ namespace shardstep::detail {
 
 #if defined(_OPENMP)
 
-/// A thread is woken only for this many elements, which take longer than waking it.
+/// A thread is used only if it gets this many elements. Fewer would not repay waking it.
 inline constexpr std::size_t elements_per_thread = std::size_t{1} << 15U;
 
 template <class Work>
@@ -56,7 +58,7 @@ struct part_tree {
     if (started) {
       pthread_join(thread, nullptr);
     } else {
-      upper.run();  // Half of a step cannot be refused; the result is the same.
+      upper.run();  // No thread could be started. A step must not stop halfway, so run it here.
     }
   }
 };
@@ -68,9 +70,9 @@ void run_parts(std::size_t count, const Work& work) {
 
 #endif
 
-/// Calls `work(part)`, which must not throw, once on each thread that `size` elements deserve. For
-/// one device and size the split is always the same, so memory stays with the thread that first
-/// touched it.
+/// Calls `work(part)`, which must not throw, once on each thread that is worth using for `size`
+/// elements. For one device and size the split is always the same, so memory stays with the thread
+/// that first touched it.
 template <class Isa, class Work>
 void in_parallel(const cpu<Isa>& device, std::size_t size, const Work& work) {
   check_threads(device.threads);

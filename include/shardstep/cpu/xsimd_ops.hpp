@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` that all vector ISAs share.
+
 #include <cstddef>
 
 #include <xsimd/xsimd.hpp>

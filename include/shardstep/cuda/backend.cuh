@@ -1,5 +1,7 @@
 #pragma once
 
+// The GPU's backend, which launches the kernels of steps, norms and conversions.
+
 #include <cstddef>
 #include <memory>
 #include <memory_resource>

@@ -1,7 +1,7 @@
 #pragma once
 
 // How kernels find their elements. Tensors are laid end to end in blocks of `block_size`, a group
-// takes a tile of consecutive blocks, and a warp takes one block at a time.
+// (a CUDA thread block) takes a tile of consecutive blocks, and a warp takes one block at a time.
 
 #include <cstddef>
 
@@ -12,14 +12,14 @@
 
 namespace shardstep::detail {
 
-/// Something about one tensor, and where that tensor's blocks lie among all.
+/// A kernel's arguments for one tensor, and where its blocks lie among those of all tensors.
 template <class Tensor>
 struct placed {
   Tensor tensor;
   std::size_t size;
   std::size_t first_block;
 
-  /// The index in the tensor at which `block` starts, and the elements that it has.
+  /// The index in the tensor at which `block` starts. `size_of` gives its number of elements.
   [[nodiscard]] SHARDSTEP_INLINE std::size_t start_of(std::size_t block) const {
     return (block - first_block) * block_size;
   }

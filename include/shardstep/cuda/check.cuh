@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns CUDA's error codes into the library's exceptions.
+
 #include <cstdio>
 #include <string>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The GPU device, `cuda`.
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
@@ -13,7 +15,7 @@ namespace shardstep {
 struct cuda {
   cudaStream_t stream = nullptr;
 
-  /// Ranks that share a GPU have nothing to divide.
+  /// Returns this device unchanged: unlike CPU threads, a GPU is not divided among its ranks.
   [[nodiscard]] cuda shared_by(int /*ranks*/) const { return *this; }
 };
 

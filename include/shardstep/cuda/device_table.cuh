@@ -1,5 +1,7 @@
 #pragma once
 
+// The table from which one kernel launch finds all the tensors of a list.
+
 #include <cstddef>
 #include <memory_resource>
 #include <vector>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Memory resources for device and pinned memory, and copies between them.
+
 #include <cstddef>
 #include <memory_resource>
 #include <mutex>

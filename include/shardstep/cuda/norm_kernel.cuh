@@ -1,5 +1,7 @@
 #pragma once
 
+// The GPU kernel for a gradient's sum of squares.
+
 #include <cstddef>
 #include <cstdint>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Whole steps that are decided on the GPU, so that they never wait for the host.
+
 #include <cstdint>
 #include <memory_resource>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Owners of CUDA streams and events, and waits on them that can time out.
+
 #include <chrono>
 #include <cstdio>
 #include <memory>

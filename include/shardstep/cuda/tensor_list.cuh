@@ -1,5 +1,7 @@
 #pragma once
 
+// Steps and norms over a list of tensors in device memory.
+
 #include <memory_resource>
 
 #include <shardstep/cuda/backend.cuh>

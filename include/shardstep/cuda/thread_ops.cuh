@@ -1,5 +1,7 @@
 #pragma once
 
+// The operations behind `lanes` for one GPU thread.
+
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -34,7 +36,7 @@ SHARDSTEP_INLINE void store_whole(gpu_word* to, gpu_word word) {
 #endif
 }
 
-/// The same for eight values of one byte.
+/// What one load or store of eight one-byte values moves.
 struct __attribute__((aligned(access_bytes / 2), may_alias)) gpu_half_word {
   std::uint64_t bits;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+// The GPU kernels that convert arrays and average them.
+
 #include <cstddef>
 
 #include <shardstep/core/attributes.hpp>

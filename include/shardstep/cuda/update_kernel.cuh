@@ -1,5 +1,7 @@
 #pragma once
 
+// The GPU kernel for the fused update.
+
 #include <cstddef>
 
 #include <shardstep/core/attributes.hpp>

@@ -46,7 +46,8 @@ using eigen_scalar_t = typename std::remove_cvref_t<T>::Scalar;
 template <class T>
 concept has_own_memory = (std::remove_cvref_t<T>::Flags & Eigen::DirectAccessBit) != 0;
 
-/// An rvalue Matrix or Array, whose elements go with it. An rvalue map or block is only a view.
+/// An rvalue Matrix or Array, whose elements are destroyed with it. An rvalue map or block is only
+/// a view.
 template <class T>
 concept temporary_owner =
     !std::is_lvalue_reference_v<T> &&
@@ -82,7 +83,8 @@ struct eigen_geometry {
 
   [[nodiscard]] bool is_vector() const { return rows <= 1 || columns <= 1; }
 
-  /// Both hold for a contiguous vector, whatever its type says.
+  /// Whether the elements are contiguous in row-major order. A contiguous vector is packed both by
+  /// rows and by columns, whatever its type says.
   [[nodiscard]] bool packed_by_rows() const {
     return (columns <= 1 || column_stride == 1) && (rows <= 1 || row_stride == columns);
   }

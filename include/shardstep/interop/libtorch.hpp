@@ -74,7 +74,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
                            const cpu<Isa>& device = {})
       : torch_optimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, rule, device) {}
 
-  /// Call this one: the base class's is not virtual, and drops the group's options.
+  /// Call this rather than the base class's function, which is not virtual and drops the options.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     Optimizer::add_param_group(group);

@@ -39,7 +39,8 @@ namespace detail {
 /// Such as "[2, 3]".
 inline std::string shape_text(const at::Tensor& tensor) { return c10::str(tensor.sizes()); }
 
-/// One parameter's. Counts differ among parameters, as one without a gradient is not stepped.
+/// One parameter's states and step count. Counts can differ among parameters, because one without
+/// a gradient is not stepped.
 template <std::size_t StateCount>
 struct torch_state final : torch::optim::OptimizerParamState {
   std::int64_t step = 0;

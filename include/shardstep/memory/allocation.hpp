@@ -1,5 +1,7 @@
 #pragma once
 
+// Uninitialised memory from a memory resource, on the host or on a GPU.
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>

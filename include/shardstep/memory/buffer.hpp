@@ -1,5 +1,7 @@
 #pragma once
 
+// A zeroed array in a device's memory.
+
 #include <cstddef>
 #include <memory_resource>
 #include <span>

@@ -1,11 +1,14 @@
 #pragma once
 
+// Keeps memory from being freed while a transfer may still use it.
+
 #include <cstddef>
 #include <memory_resource>
 
 namespace shardstep::detail {
 
-/// Gives memory back only once `user.drain()` says that nothing can be using it; otherwise never.
+/// A memory resource that calls `user.drain()` before it frees anything. If that returns false, a
+/// transfer may still be using the memory, so it is leaked instead.
 template <class User>
 class draining_resource final : public std::pmr::memory_resource {
  public:

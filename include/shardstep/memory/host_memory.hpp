@@ -1,5 +1,7 @@
 #pragma once
 
+// The CPU device's default memory resource.
+
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
@@ -12,9 +14,9 @@
 namespace shardstep {
 namespace detail {
 
-/// Memory for arrays that are streamed side by side. Large ones ask for huge pages, and start at
-/// different offsets in them, so that equal indices do not compete for one cache set. The
-/// first saves a tenth of a step's time from main memory, and the second a tenth from cache.
+/// Memory for arrays that are streamed side by side. Large ones ask for huge pages, which save
+/// page walks. They start at different offsets in those pages, so that equal indices of different
+/// arrays do not compete for one cache set.
 class streaming_resource final : public std::pmr::memory_resource {
   static constexpr std::size_t huge_page = std::size_t{2} << 20U;
   static constexpr std::size_t stagger_step = 4096 + 320;
@@ -50,7 +52,8 @@ class streaming_resource final : public std::pmr::memory_resource {
   }
 };
 
-/// Not a variable, whose start-up code would be built into every ISA's file that sees this header.
+/// The process's `streaming_resource`. This is a function because a variable's start-up code would
+/// be built into every ISA's file that sees this header.
 inline std::pmr::memory_resource* host_memory() {
   static streaming_resource resource;
   return &resource;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The Adagrad update rule.
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The Adam and AdamW update rules.
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The built-in rules as one variant, for flags and configs.
+
 #include <variant>
 
 #include <shardstep/rules/adagrad.hpp>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The Lion update rule.
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// What an update rule must provide, and the checks on its hyperparameters.
+
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
@@ -115,7 +117,7 @@ void check_rule(const Rule& rule) {
   }
 }
 
-/// The same, and that no tensor's factors take the rate or the decay out of range.
+/// Checks the rule, and also that no tensor's factors take the rate or the decay out of range.
 template <update_rule Rule>
 void check_rule(const Rule& rule, tensor_factors largest) {
   check_rule(rule);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Checks that a step's buffers have one length and do not overlap.
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -75,7 +77,8 @@ class checked_buffers {
     buffers_[count_++] = named_buffer::of(name, span);
   }
 
-  /// It counts as having the weights' length, if it has the blocks for that.
+  /// Checks that there are as many blocks as the weights need, and then records them with the
+  /// weights' length, so that the comparison of lengths passes.
   template <std::size_t Extent>
   void add(std::string_view /*name*/, std::span<moment_block, Extent> blocks) {
     const named_buffer& weights = buffers_[0];

@@ -1,5 +1,7 @@
 #pragma once
 
+// Conversion of whole spans between float, bf16 and fp16.
+
 #include <array>
 
 #include <shardstep/core/element.hpp>

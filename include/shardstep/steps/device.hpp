@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface between steps and the devices that run them.
+
 namespace shardstep {
 namespace detail {
 

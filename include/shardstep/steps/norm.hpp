@@ -1,5 +1,7 @@
 #pragma once
 
+// The L2 norm and the sum of squares of gradients.
+
 #include <span>
 
 #include <shardstep/core/blocks.hpp>

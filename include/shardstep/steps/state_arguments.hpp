@@ -1,6 +1,6 @@
 #pragma once
 
-// Which spans a rule takes as its states, and what to say of others.
+// Which spans a rule takes as its states, and the error messages for any others.
 
 #include <concepts>
 #include <cstdint>
@@ -17,7 +17,7 @@ template <class Span, class Storage>
 concept state_span_of =
     state_argument<Span> && std::same_as<stored_t<typename Span::value_type>, Storage>;
 
-/// Whether `Rule` can keep its states in `Storage`, which `storage_for_states` has given.
+/// Whether `Rule` can keep its states in `Storage`, which is a result of `storage_for_states`.
 template <class Storage, class Rule>
 concept storage_suits = !std::same_as<Storage, moment_block> || keeps_moments<Rule>;
 
@@ -42,8 +42,9 @@ constexpr void require_suitable_storage() {
                 "this rule float or bf16 states");
 }
 
-/// What moment blocks need of a step. With beta1^2 above beta2, momentum outlives variance: the
-/// quotient that is stored grows without bound once a gradient stops, and drowns its block.
+/// Refuses a step that moment blocks cannot store. With beta1^2 above beta2, momentum decays more
+/// slowly than the root of the variance. Their quotient, which is what a block stores, then grows
+/// without bound once a gradient stops, and the block's other momenta round to zero beside it.
 template <class Precision, class Rule>
 void check_moment_blocks([[maybe_unused]] const Rule& rule,
                          [[maybe_unused]] std::uint64_t first_index = 0) {

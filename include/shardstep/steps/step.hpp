@@ -1,5 +1,7 @@
 #pragma once
 
+// The fused optimizer step, on one tensor or on a list.
+
 #include <concepts>
 
 #include <shardstep/core/blocks.hpp>

@@ -1,5 +1,7 @@
 #pragma once
 
+// A step's number, its gradient scale and the seed of its random rounding.
+
 #include <cstdint>
 
 #include <shardstep/core/attributes.hpp>
@@ -16,8 +18,8 @@ struct step_context {
   /// Multiplies each gradient: the clip factor over the loss scale, say.
   double grad_scale = 1.0;
 
-  /// With `step`, these key random rounding. Give each tensor its own id; to step part of a tensor,
-  /// give the index in it of the buffers' first element.
+  /// These three and `step` seed random rounding. Give each tensor its own id. To step part of a
+  /// tensor, set `first_index` to the index in the tensor at which the buffers start.
   std::uint64_t seed = 0;
   std::uint64_t tensor_id = 0;
   std::uint64_t first_index = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+// A list of tensors that one call updates.
+
 #include <concepts>
 #include <cstddef>
 #include <map>
@@ -86,7 +88,7 @@ struct tensor_table {
   span_list<const typename Precision::gradient> gradients;
   tensor_factors largest_factors{0.0, 0.0};
 
-  /// The buffers have `size` elements, and have been checked.
+  /// Adds a tensor of `size` elements. The caller must have checked its buffers.
   void add(const entry& tensor, std::size_t size) {
     entries.push_back(tensor);
     gradients.push_back({tensor.view.gradient, size});

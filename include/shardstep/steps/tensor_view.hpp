@@ -1,5 +1,7 @@
 #pragma once
 
+// The body of the fused step, which every ISA's and the GPU's kernels share.
+
 #include <concepts>
 #include <cstddef>
 #include <utility>
@@ -44,8 +46,8 @@ struct tensor_view {
     apply<Lane>(step, i, deferring, std::make_index_sequence<StateCount>{});
   }
 
-  /// The same on `size` elements, at most `Most`, from one that starts a block of states. Only
-  /// single lanes may end inside a block.
+  /// The fused step on `size` elements, at most `Most`, whose states are moment blocks. They must
+  /// start a block, and may end inside one only if `Lane` is a single float.
   template <class Lane, std::size_t Most, class Step>
   SHARDSTEP_INLINE void apply_to_blocks(const Step& step, std::size_t first,
                                         std::size_t size) const {

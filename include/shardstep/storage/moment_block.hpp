@@ -1,5 +1,7 @@
 #pragma once
 
+// Adam's two states as 8-bit codes, and their encoding and decoding.
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -20,7 +22,7 @@ namespace shardstep {
 ///   m = momentum_scale * momentum_code * root(v)
 ///
 /// `ratio` is an unsigned float with 5 bits of exponent: 255 is 1, each 8 codes below halve it, and
-/// 0 is zero. Gradients 60,000 times smaller than their block's largest so keep their precision.
+/// 0 is zero. So gradients 60,000 times smaller than their block's largest keep their precision.
 /// m / root(v) is of order 1 for every element, so an outlier takes nothing from its neighbours.
 struct alignas(8) moment_block {
   static constexpr std::size_t size = 32;
@@ -47,7 +49,7 @@ static_assert(sizeof(moment_block) == 72 && block_size % moment_block::size == 0
 
 namespace detail {
 
-/// Reads a subnormal as zero. Intel's CPUs take 15 times as long over a step on those, and a moment
+/// Reads a subnormal as zero. Intel's CPUs are very slow on subnormals, and a moment
 /// that decays without gradients would stick at one for ever. Doing it on loading and not on
 /// storing also covers states that come from elsewhere. Hardware flush-to-zero is no use: it gives
 /// different results on x86 and AArch64.
@@ -77,10 +79,11 @@ class moment_codec {
                    root(variance));
   }
 
-  // Storing takes these four, in order. Each `scale` returns what the next multiplies by.
+  // To store a block, call the next four functions in order. Each `scale_` function sets one of the
+  // block's scales, and returns the `inverse` for the `store_` function after it.
 
-  /// An element whose variance is not finite starts again from zero, since as the block's scale it
-  /// would take all others with it.
+  /// An element whose variance is not finite starts again from zero, since it would
+  /// otherwise become the block's scale and ruin all the other elements.
   SHARDSTEP_INLINE static float scale_variance(moment_block& block, Lane* m, Lane* v,
                                                std::size_t count) {
     bits_type top = 0U;
@@ -96,8 +99,8 @@ class moment_codec {
     return vanished ? 0.0F : exact_quotient(1.0F, largest);
   }
 
-  /// Returns `m` over the root of what was stored. A variance above zero never gets code 0: its
-  /// momentum would be divided by eps alone.
+  /// Stores `v`, and returns `m` divided by the root of the stored value. A variance above zero
+  /// never gets code 0: its momentum would be divided by eps alone.
   template <class Key>
   SHARDSTEP_INLINE static Lane store_variance(moment_block& block, std::size_t k, Lane m, Lane v,
                                               float inverse, const Key& key, std::size_t i) {
@@ -150,8 +153,9 @@ class moment_codec {
 };
 
 /// Stores `size` elements, at most `Most`, from element `first` of the buffers, which starts
-/// `blocks`. It uses up `m` and `v`. Only single lanes may end inside a block. A scale waits for a
-/// maximum and a division, so the blocks take each stage together, and those waits overlap.
+/// `blocks`. It overwrites `m` and `v`. The elements may end inside a block only if `Lane` is a
+/// single float. Each scale needs a maximum and a division, which are slow, so all blocks go
+/// through one stage before the next, and the CPU overlaps those delays.
 template <std::size_t Most, class Lane, class Key>
 SHARDSTEP_INLINE void store_moments(moment_block* blocks, std::size_t first, std::size_t size,
                                     Lane* m, Lane* v, const Key& key) {

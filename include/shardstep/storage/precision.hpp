@@ -1,5 +1,7 @@
 #pragma once
 
+// The precisions as types: a storage each for weights, gradients and states.
+
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -56,7 +58,7 @@ concept keeps_floats =
     (std::is_same_v<typename Precision::weights, float> ||
      std::is_same_v<typename weight_access<typename Precision::weights>::extra_type, float>);
 
-/// `Precision` as the kernels of a rule with `Count` states know it.
+/// `Precision`, with the state storage that a rule with `Count` states really gets.
 template <precision_policy Precision, std::size_t Count>
 using precision_for_states =
     precision::policy<typename Precision::weights, typename Precision::gradient,

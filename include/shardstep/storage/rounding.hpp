@@ -1,7 +1,7 @@
 #pragma once
 
-// Random rounding. A value between two neighbours becomes each with a probability that falls with
-// its distance, so its expectation is the value itself, and changes too small to store add up.
+// Random rounding. A value is rounded up or down at random, and the nearer neighbour is the more
+// likely. So the result is right on average, and changes too small to store still add up.
 
 #include <cstddef>
 #include <cstdint>
@@ -24,8 +24,8 @@ SHARDSTEP_INLINE constexpr std::uint64_t scrambled(std::uint64_t x) {
 inline constexpr unsigned weights_buffer = 0;
 inline constexpr unsigned first_state_buffer = 1;
 
-/// An element is hashed once, whatever the number of buffers: they take the upper bits of
-/// successive outputs of a multiplicative generator that starts there.
+/// `Bits` random bits for buffer number `Buffer`. An element is hashed only once: the hash seeds a
+/// multiplicative generator, and each buffer takes the upper bits of one of its outputs.
 template <unsigned Bits, unsigned Buffer, class Words>
 SHARDSTEP_INLINE Words draw_from(Words hash) {
   constexpr std::uint32_t multiplier = [] {
@@ -60,7 +60,7 @@ class rounding_key {
     return x ^ (x >> 15U) ^ salt_;
   }
 
-  /// `Bits` uniform bits for each of them.
+  /// `Bits` uniform random bits for each of the elements from `i`.
   template <class Words, unsigned Bits, unsigned Buffer>
   [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
     return draw_from<Bits, Buffer>(hash<Words>(i));
@@ -97,9 +97,9 @@ struct to_nearest {
   }
 };
 
-/// The bits of `value`, such that cutting off the lowest `Dropped` rounds it. From `largest` up,
-/// which takes in infinity and NaN, nothing is added: a carry would overflow, or reach the sign.
-/// A NaN stays one, because arithmetic sets its highest bit of fraction.
+/// The bits of `value` plus noise, so that cutting off the lowest `Dropped` bits rounds it. No
+/// noise is added from `largest` up, infinity and NaN included, where a carry would overflow or
+/// reach the sign. A NaN survives the cut, because arithmetic sets the highest bit of its fraction.
 template <unsigned Dropped, unsigned Buffer, class Lane, class Key>
 SHARDSTEP_INLINE auto dithered_bits(Lane value, const Key& key, std::size_t i,
                                     float largest = largest_float) {

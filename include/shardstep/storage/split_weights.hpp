@@ -1,5 +1,7 @@
 #pragma once
 
+// Weights stored as a bf16 and an integer remainder, in place of a master copy.
+
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -16,7 +18,7 @@
 namespace shardstep {
 namespace detail {
 
-/// What a weight may have beside its bf16 half.
+/// The integer types that can hold the bits of a weight that its bf16 half lacks.
 template <class T>
 concept remainder_type = std::same_as<T, std::int16_t> || std::same_as<T, std::int8_t>;
 
@@ -35,8 +37,9 @@ struct split_weights {
   split_weights(Working halves, std::span<Remainder> remainders)
       : working(detail::as_stored(halves)), remainder(remainders) {}
 
-  /// In host memory: sets all weights, rounding to nearest; and gets them.
+  /// Sets all weights, rounding to nearest. The spans must be in host memory.
   void write(std::span<const float> values) const;
+  /// Gets all weights in full precision. The spans must be in host memory.
   void read(std::span<float> values) const;
 };
 
@@ -76,9 +79,9 @@ struct weight_access<split_weights<Remainder>> {
     return Lane::from_bits(if_below(sum & float_magnitude_mask, 0x7fff'8000U, sum, high));
   }
 
-  /// Ties go away from zero, because a remainder reaches half a step downwards but not upwards.
-  /// Past the largest bf16 the working half is infinite, as `bf16` has it, and still nothing is
-  /// lost.
+  /// Ties go away from zero, because a remainder can hold minus half of bf16's last place but not
+  /// plus half. Past the largest bf16 the working half is infinite, as with `bf16(float)`, but the
+  /// pair still holds the full value.
   template <class Lane, class Key>
   SHARDSTEP_INLINE void store(std::size_t i, Lane weight, const Key& key,
                               bool /*deferring*/) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+// The ways to store optimizer states, and how kernels load and store each.
+
 #include <concepts>
 #include <cstddef>
 #include <span>
@@ -14,7 +16,7 @@
 namespace shardstep::detail {
 
 /// A way to keep optimizer states: `float`; `bf16`, rounded at random; or `moment_block`, which
-/// means `bf16` to a rule that has not two states. fp16 lacks the range for a gradient's square.
+/// becomes `bf16` unless the rule has two states. fp16 lacks the range for a gradient's square.
 template <class Storage>
 concept state_storage = std::same_as<Storage, float> || std::same_as<Storage, bf16> ||
                         std::same_as<Storage, moment_block>;
@@ -24,13 +26,13 @@ template <class Argument>
 concept state_argument = is_span<Argument> && !std::is_const_v<typename Argument::element_type> &&
                          state_storage<stored_t<typename Argument::value_type>>;
 
-/// What `Storage` comes to for a rule with `Count` states.
+/// The storage that a rule with `Count` states gets when `Storage` is asked for.
 template <state_storage Storage, std::size_t Count>
 using storage_for_states = std::conditional_t<
     Count == 0, float,
     std::conditional_t<std::same_as<Storage, moment_block> && Count != 2, bf16, Storage>>;
 
-/// The arrays that hold `Count` states.
+/// The number of arrays that hold `Count` states.
 template <state_storage Storage, std::size_t Count>
 inline constexpr std::size_t state_arrays = std::same_as<Storage, moment_block> ? 1 : Count;
 
@@ -58,7 +60,7 @@ struct state_access {
   }
 };
 
-/// Blocks are stored only as wholes, once all their elements are updated.
+/// A moment block is stored all at once, since its scales depend on all its updated elements.
 template <>
 struct state_access<moment_block, 2> {
   moment_block* arrays[1];

@@ -1,5 +1,7 @@
 #pragma once
 
+// The ways to store weights, and how kernels load and store each.
+
 #include <concepts>
 #include <cstddef>
 #include <span>
@@ -103,13 +105,14 @@ struct weight_access<master_weights<Half>> {
     }
   }
 
-  /// Does what a deferring `store` left out, past the cache.
+  /// Writes the working weights that a deferring `store` left out, with stores that bypass the
+  /// cache.
   template <class Lane>
   SHARDSTEP_INLINE void stream_deferred(std::size_t i) const {
     Lane::load(master + i).stream(working + i);
   }
 
-  /// The array that a step never reads, which can therefore be written past the cache.
+  /// The array that a step never reads, which can therefore be written without being loaded.
   [[nodiscard]] SHARDSTEP_INLINE Half* write_only() const { return working; }
 
   template <class Visit>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Finds the cgroups, of version 1 or 2, whose limits apply to this process.
+
 #include <algorithm>
 #include <array>
 #include <charconv>

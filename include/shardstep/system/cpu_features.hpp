@@ -1,5 +1,7 @@
 #pragma once
 
+// The instruction sets as run-time values, and which of them this CPU supports.
+
 #include <array>
 #include <cstddef>
 #include <cstdint>

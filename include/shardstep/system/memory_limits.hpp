@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads how much memory and disk space this process can still take.
+
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
@@ -40,7 +42,7 @@ struct memory_limit {
   std::string source{};
   /// Bytes that can still be taken.
   std::size_t available = 0;
-  /// How many ranks take from them.
+  /// How many ranks share those bytes.
   std::size_t ranks = 1;
   /// On one host, ranks whose limits have the same scope share them.
   std::string scope{};
@@ -66,7 +68,7 @@ constexpr std::size_t less_or_zero(std::size_t from, std::size_t taken) {
   return from - std::min(from, taken);
 }
 
-/// The same for a folder however it is reached, as from two containers.
+/// A key that is the same for one folder by whatever path it is reached, as from two containers.
 inline std::string identity_of(const std::string& path) {
   struct stat status{};
   return stat(path.c_str(), &status) == 0 ? concat(status.st_dev, ":", status.st_ino) : path;
@@ -163,7 +165,7 @@ struct folder_limits {
   bool in_memory = false;
 };
 
-/// For a folder that is yet to be made, those of the nearest one above it.
+/// The limits of `folder`, or of its nearest existing parent if it is yet to be made.
 [[nodiscard]] inline folder_limits current_folder_limits(const std::string& folder) {
   constexpr std::uint32_t tmpfs = 0x0102'1994;
   constexpr std::uint32_t ramfs = 0x8584'58f6;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Works out how many threads a rank should use by default.
+
 #include <algorithm>
 #include <climits>
 #include <cstdlib>

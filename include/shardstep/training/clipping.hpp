@@ -1,5 +1,7 @@
 #pragma once
 
+// Gradient clipping by the global norm.
+
 #include <shardstep/core/attributes.hpp>
 
 namespace shardstep {

@@ -1,5 +1,7 @@
 #pragma once
 
+// Fixed and dynamic loss scaling.
+
 #include <algorithm>
 #include <cstdint>
 
@@ -16,7 +18,8 @@ struct loss_scaling {
   double initial = 65536.0;
   /// The scale doubles on clean step `window` + 1 after an overflow, and every `window` after that.
   std::int64_t window = 1000;
-  /// The scale halves on this many-th overflow since it last doubled, and on each one after.
+  /// The scale halves once there have been this many overflows since it last doubled, and again on
+  /// each further one.
   int hysteresis = 2;
   /// Whether any clean step restarts that count, so that only overflows in a row add up.
   bool consecutive_hysteresis = false;
@@ -32,7 +35,7 @@ struct loss_scaler_state {
   double scale = 1.0;
   /// The overflow that takes this to 0 halves the scale.
   int overflows_left = 1;
-  /// Since the last overflow.
+  /// Steps with finite gradients since the last overflow.
   std::int64_t clean_steps = 0;
 };
 

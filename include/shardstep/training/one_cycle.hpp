@@ -1,5 +1,7 @@
 #pragma once
 
+// DeepSpeed's OneCycle schedule, of both the rate and the momentum.
+
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -18,7 +20,7 @@ struct one_cycle {
   double cycle_max_lr = 0.0;
   double decay_lr_rate = 0.0;
   std::int64_t cycle_first_step_size = 2000;
-  /// Unset, this and the second stair count are as the first.
+  /// If unset, this and `cycle_second_stair_count` take the values of the cycle's first half.
   std::optional<std::int64_t> cycle_second_step_size{};
   /// 0 is a smooth slope.
   std::int64_t cycle_first_stair_count = 0;

@@ -14,7 +14,7 @@
 
 namespace shardstep::detail {
 
-/// Doubles hold every count up to this, and sums of two.
+/// A double holds every count up to this exactly, and also the sum of two such counts.
 inline constexpr std::int64_t most_schedule_steps = std::int64_t{1} << 52U;
 
 /// ln x for x >= 1, as e ln 2 + 2 artanh((m - 1) / (m + 1)), where x = m 2^e and m is near 1.
@@ -64,7 +64,8 @@ inline void check_step_count(std::string_view owner, std::string_view name, std:
   }
 }
 
-/// Checks both, and evaluates `formula(schedule, step)` in the default floating-point mode.
+/// Checks the schedule and the step, and evaluates `formula(schedule, step)` in the default
+/// floating-point mode.
 template <class Schedule, class Formula>
 double evaluate_schedule(const Schedule& schedule, std::int64_t step, Formula formula) {
   schedule.validate();

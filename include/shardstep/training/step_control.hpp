@@ -1,5 +1,7 @@
 #pragma once
 
+// The decision that each step makes from the gradient norm: to skip, or to unscale and clip.
+
 #include <cstdint>
 #include <string>
 
@@ -49,7 +51,7 @@ struct step_decision {
   }
 };
 
-/// What turns a gradient norm into a decision. It runs on the host, or on a GPU so that nothing
+/// Turns a gradient norm into a `step_decision`. It runs on the host, or on a GPU so that nothing
 /// waits for the host.
 struct step_control {
   double max_grad_norm;

@@ -1,5 +1,7 @@
 #pragma once
 
+// A learning-rate schedule with a linear warm-up and an optional decay.
+
 #include <cstdint>
 #include <string_view>
 
