@@ -1,6 +1,6 @@
 option(SHARDSTEP_BENCH_DRIVER "Link step_benchmark, which needs Google Benchmark for the target" ON)
 
-add_library(bench_workloads STATIC floor.cpp scenario.cpp targets.cpp trial.cpp)
+add_library(bench_workloads STATIC floor.cpp scenario.cpp summary.cpp trial.cpp)
 target_link_libraries(bench_workloads PUBLIC shardstep_kernels shardstep_warnings)
 
 # The floor's loops, once for each vector width. As for the kernels, the build type has no say.

@@ -1,4 +1,4 @@
-// Times each scenario, interleaved with its reference, and ends with the table of targets.
+// Times each scenario, interleaved with its reference, and ends with a summary table.
 
 #include <algorithm>
 #include <cstddef>
@@ -15,7 +15,7 @@
 #include <shardstep/system/memory_limits.hpp>
 
 #include "scenario.hpp"
-#include "targets.hpp"
+#include "summary.hpp"
 #include "trial.hpp"
 
 namespace bench {
@@ -41,10 +41,10 @@ void skip(State& state, const std::string& reason) {
 
 /// Shorter samples are noisier, and cheaper to repeat.
 int rounds_for(const scenario& what) {
-  if (what.size < target_size) {
+  if (what.size < headline_size) {
     return 101;
   }
-  return what.size > target_size || what.isa == ss::isa_id::scalar ? 11 : 41;
+  return what.size > headline_size || what.isa == ss::isa_id::scalar ? 11 : 41;
 }
 
 measured measure(benchmark::State& state, const scenario& what) {
@@ -102,7 +102,7 @@ int run(std::vector<char*> arguments) {
   }
   const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
-  (machine_readable ? std::cerr : std::cout) << target_table(outcomes);
+  (machine_readable ? std::cerr : std::cout) << summary_table(outcomes);
   return matched > 0 ? 0 : 2;
 }
 

@@ -20,7 +20,7 @@ using ss::detail::concat;
 
 constexpr std::size_t kibi = 1024;
 constexpr std::size_t mebi = kibi * kibi;
-constexpr std::array sizes{kibi, 32 * kibi, 256 * kibi, mebi, 16 * mebi, target_size, 128 * mebi};
+constexpr std::array sizes{kibi, 32 * kibi, 256 * kibi, mebi, 16 * mebi, headline_size, 128 * mebi};
 constexpr std::array<ss::any_rule, 4> rules{ss::adamw{}, ss::adam{}, ss::lion{}, ss::adagrad{}};
 constexpr std::array precisions{precision_id::fp32, precision_id::mixed_bf16,
                                 precision_id::mixed_fp16};
@@ -53,11 +53,11 @@ std::vector<int> thread_counts() {
   return counts;
 }
 
-/// The point from which the targets are measured: an fp32 update or a whole mixed-precision step.
+/// The point from which each axis is varied: an fp32 update or a whole mixed-precision step.
 scenario headline(const ss::any_rule& rule, precision_id precision) {
   const ss::cpu<> device;
-  return {rule,        precision,           precision != precision_id::fp32,
-          target_size, device.active_isa(), device.thread_count()};
+  return {rule,          precision,           precision != precision_id::fp32,
+          headline_size, device.active_isa(), device.thread_count()};
 }
 
 /// Each of `bases` with each of `values` in one field.
@@ -126,7 +126,7 @@ std::vector<scenario> scenarios(bool full) {
            std::array{comparison::slices, comparison::separate, comparison::paged,
                       comparison::shuffled}));
   add(vary(adamw, &scenario::against, std::array{comparison::denormals}));
-  add(vary(vary(adamw, &scenario::size, std::array{10 * target_size}), &scenario::against,
+  add(vary(vary(adamw, &scenario::size, std::array{10 * headline_size}), &scenario::against,
            std::array{comparison::tenfold}));
 
   if (full) {

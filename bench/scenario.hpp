@@ -24,8 +24,8 @@ enum class comparison : std::uint8_t {
   denormals,  ///< subnormal moments and no gradient, against ordinary values
 };
 
-/// The size for which the targets are stated.
-inline constexpr std::size_t target_size = std::size_t{64} << 20U;
+/// The size at which the main figures are measured.
+inline constexpr std::size_t headline_size = std::size_t{64} << 20U;
 inline constexpr std::size_t small_tensor_size = 1000;
 
 struct scenario {
@@ -33,7 +33,7 @@ struct scenario {
   ss::precision_id precision = ss::precision_id::fp32;
   /// Whether the norm and the clip factor come before the update.
   bool whole_step = false;
-  std::size_t size = target_size;
+  std::size_t size = headline_size;
   ss::isa_id isa = ss::isa_id::automatic;
   int threads = 1;
   comparison against = comparison::floor;
@@ -48,7 +48,7 @@ struct scenario {
   [[nodiscard]] std::size_t bytes_allocated() const;
 };
 
-/// Every target and a walk along each axis; or, if `full`, every combination as well.
+/// Every headline and a walk along each axis; or, if `full`, every combination as well.
 std::vector<scenario> scenarios(bool full);
 
 }  // namespace bench

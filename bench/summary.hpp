@@ -21,7 +21,8 @@ struct outcome {
   std::optional<measured> times;
 };
 
-/// A Markdown table of each outcome that has a target, against that target; or nothing.
-std::string target_table(const std::vector<outcome>& outcomes);
+/// A Markdown table of the headline outcomes and of those whose reference is not the floor. It is
+/// empty if there are none.
+std::string summary_table(const std::vector<outcome>& outcomes);
 
 }  // namespace bench

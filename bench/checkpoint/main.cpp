@@ -152,8 +152,7 @@ void print_row(const char* what, std::size_t units, const std::vector<double>& o
   const double cached = speed_against(ours, plain[0]);
   const double direct = speed_against(ours, plain[1]);
   std::cout << "| " << what << " | " << units * unit_size * bytes_per_parameter / mebi << " | "
-            << bench::median_of(ours) << " | " << cached << "% | " << direct << "% | "
-            << (std::min(cached, direct) >= 80 ? "met" : "MISSED") << " |\n";
+            << bench::median_of(ours) << " | " << cached << "% | " << direct << "% |\n";
 }
 
 }  // namespace
@@ -166,7 +165,7 @@ int main(int argc, char** argv) try {
   const fs::path folder = fs::path(argv[1]) / ("checkpoint-benchmark-" + std::to_string(getpid()));
   fs::create_directories(folder);
   std::cout << std::fixed << std::setprecision(2)
-            << "| | MiB | seconds | speed of plain | of plain, direct | 80% |\n";
+            << "| | MiB | seconds | speed of plain | of plain, direct |\n";
   std::vector<timings> sizes;
   for (const std::size_t units : {std::size_t{6}, std::size_t{60}}) {
     ss::run_ranks(rank_count, [&](ss::thread_communicator& ranks) {

@@ -33,8 +33,8 @@ void against_copy(const ss::cuda& gpu, std::size_t size) {
   const double copy = gigabytes_a_second(
       8, [&] { ss::detail::copy_async(gpu.stream, g.span().data(), w.span().data(), size); });
   const auto report = [&](const char* name, double step) {
-    std::printf("%s step: %.0f GB/s, %.2f of a device copy's %.0f GB/s (at least 0.90: %s)\n", name,
-                step, step / copy, copy, verdict(step / copy >= 0.9));
+    std::printf("%s step: %.0f GB/s, %.2f of a device copy's %.0f GB/s\n", name, step, step / copy,
+                copy);
   };
   report("fp32", gigabytes_a_second(28, [&] {
            ss::step(gpu, rule, {.step = 100}, w.span(), g.span(), m.span(), v.span());
@@ -136,9 +136,8 @@ void with_offload(const ss::cuda& gpu, const ss::layout& model) {
   const double ratio = step / std::max(bus, cpu);
   std::printf(
       "offloaded step: %.1f ms, %.2f of the slower of the bus's %.1f ms and %d CPU threads' %.1f "
-      "ms "
-      "(at most 1.20: %s)\n",
-      1e3 * step, ratio, 1e3 * bus, ss::cpu<>{}.thread_count(), 1e3 * cpu, verdict(ratio <= 1.2));
+      "ms\n",
+      1e3 * step, ratio, 1e3 * bus, ss::cpu<>{}.thread_count(), 1e3 * cpu);
 }
 
 }  // namespace

@@ -58,6 +58,4 @@ ss::buffer<T> filled(const ss::cuda& gpu, std::size_t size) {
   return values;
 }
 
-inline const char* verdict(bool met) { return met ? "met" : "MISSED"; }
-
 }  // namespace bench

@@ -131,9 +131,9 @@ def report_agreement(ours: Run, offloaded: Run, peer: dict[str, Any]) -> bool:
         ),
         ("file offload changes no loss", "", offloaded.losses == ours.losses[:OFFLOADED_STEPS]),
     ]
-    rows = [[what, found, "met" if met else "MISSED"] for what, found, met in checks]
-    print_table(["Check", "Found", "Verdict"], rows)
-    return all(met for _, _, met in checks)
+    rows = [[what, found, "passed" if ok else "FAILED"] for what, found, ok in checks]
+    print_table(["Check", "Found", "Result"], rows)
+    return all(ok for _, _, ok in checks)
 
 
 def main() -> None:

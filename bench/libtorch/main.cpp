@@ -23,7 +23,6 @@ constexpr int threads = 2;
 /// later ones, while its temporaries touch memory for the first time.
 constexpr int warm_up_rounds = 12;
 constexpr int rounds = 15;
-constexpr double target = 3;
 
 /// The same values from every call.
 std::vector<at::Tensor> parameters_with_gradients(const ss::layout& layout) {
@@ -81,8 +80,6 @@ int main() {
   }
   const double difference =
       largest_difference(theirs.param_groups()[0].params(), adamw.param_groups()[0].params());
-  std::printf("\nAdamW %s the target of %.0f times; the weights differ by at most %.1e\n",
-              contenders[0].time_relative_to(contenders[1]) >= target ? "meets" : "misses", target,
-              difference);
+  std::printf("\nThe two AdamWs' weights differ by at most %.1e\n", difference);
   return difference < 1e-6 ? 0 : 1;
 }

@@ -45,8 +45,6 @@ void backward(optimizer& model) {
   }
 }
 
-const char* verdict(bool met) { return met ? "met" : "MISSED"; }
-
 void follow_the_plan(ss::zero_stage stage) {
   constexpr int steps = 2000;
   constexpr int settled = 10;
@@ -70,8 +68,7 @@ void follow_the_plan(ss::zero_stage stage) {
   });
   const double peak = status_mib("VmHWM:") - baseline;
   std::cout << "| " << stage.number() << " | " << planned << " | " << peak << " | "
-            << 100 * (peak / planned - 1) << "% | " << late - early << " | "
-            << verdict(peak <= 1.05 * planned && peak >= 0.95 * planned) << " |\n";
+            << 100 * (peak / planned - 1) << "% | " << late - early << " |\n";
 }
 
 void outgrow_the_budget(const std::string& folder, ss::zero_stage stage, bool uring) {
@@ -117,8 +114,7 @@ void outgrow_the_budget(const std::string& folder, ss::zero_stage stage, bool ur
   }
   std::cout << "| " << model.file_io() << " | " << in_mib(files.total()) << " | " << in_mib(budget)
             << " | " << peak << " | " << bench::median_of(steps) << " | "
-            << bench::median_of(rewrites) << " | " << 100 * bench::median_of(ratios) << "% | "
-            << verdict(bench::median_of(ratios) >= 0.8 && peak <= in_mib(budget)) << " |\n";
+            << bench::median_of(rewrites) << " | " << 100 * bench::median_of(ratios) << "% |\n";
 }
 
 }  // namespace

@@ -74,15 +74,14 @@ def compare(
         for name in order.sample(list(runs), len(runs)):
             times[name].append(time_of(runs[name]) * 1e9 / size)
 
-    def row(name: str, reference: str, target: float | None) -> list[str]:
+    def row(name: str, reference: str) -> list[str]:
         speedup = statistics.median(
             b / a for a, b in zip(times[name], times[reference], strict=True)
         )
-        verdict = f"{target:.1f}x: {'met' if speedup >= target else 'missed'}" if target else ""
         ns = [f"{statistics.median(times[each]):.3f}" for each in (name, reference)]
-        return [name, ns[0], reference, ns[1], f"{speedup:.2f}x", verdict]
+        return [name, ns[0], reference, ns[1], f"{speedup:.2f}x"]
 
     peer = min(theirs, key=lambda name: statistics.median(times[name]))
-    rows = [row(UPDATE, FUSED, 1.5), row("split", OURS, 1.0), row(OURS, peer, None)]
-    rows += [row("split", peer, None), row("pure-bf16", peer, 3.0), row("compact", peer, 1.0)]
-    return table(["AdamW", "ns", "Reference", "ns", "Speed-up", "Target"], rows)
+    rows = [row(UPDATE, FUSED), row("split", OURS)]
+    rows += [row(name, peer) for name in (OURS, "split", "pure-bf16", "compact")]
+    return table(["AdamW", "ns", "Reference", "ns", "Speed-up"], rows)

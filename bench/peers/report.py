@@ -35,13 +35,6 @@ class Case:
         kind = "update" if self.precision == "fp32" else "whole step"
         return f"{RULE_NAMES[self.rule]}, {self.precision} {kind}"
 
-    @property
-    def target(self) -> float | None:
-        """The least speed-up over the faster peer."""
-        if self.precision == "fp32":
-            return 1.0
-        return 2.0 if self.rule == "adamw" else None
-
     def best(self, library: str) -> Timing:
         return min((t for t in self.finalists if t.library == library), key=lambda t: t.median)
 
@@ -64,21 +57,16 @@ def figure_of(timing: Timing) -> str:
 
 
 def summary(cases: list[Case]) -> str:
-    rows = []
-    for case in cases:
-        verdict = ""
-        if case.target is not None:
-            verdict = f"{case.target:.1f}x: {'met' if case.speedup() >= case.target else 'missed'}"
-        rows.append(
-            [
-                case.title,
-                *(figure_of(case.best(library)) for library in COLOURS),
-                f"{case.speedup():.2f}x",
-                f"{case.speedup(pieces=False):.2f}x",
-                verdict,
-            ]
-        )
-    text = table(["ns per parameter", *COLOURS, "Speed-up", "Without pieces", "Target"], rows)
+    rows = [
+        [
+            case.title,
+            *(figure_of(case.best(library)) for library in COLOURS),
+            f"{case.speedup():.2f}x",
+            f"{case.speedup(pieces=False):.2f}x",
+        ]
+        for case in cases
+    ]
+    text = table(["ns per parameter", *COLOURS, "Speed-up", "Against whole tensors"], rows)
     return text + ("\n† Computes a different update.\n" if "†" in text else "")
 
 

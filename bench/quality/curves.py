@@ -40,20 +40,17 @@ def train(arguments: argparse.Namespace, optimizer: str, precision: str, seed: i
 
 
 def table(results: Results) -> str:
-    rows = ["| Rule | Precision | Mean `val_loss` | Over the seeds | Difference | Within |"]
-    rows.append("|---" * 6 + "|")
+    rows = ["| Rule | Precision | Mean `val_loss` | Over the seeds | Difference |"]
+    rows.append("|---" * 5 + "|")
     for (optimizer, precision), runs in results.items():
         losses = [run.val_loss for run in runs]
         baseline = [run.val_loss for run in results[optimizer, BASELINE]]
         mean = statistics.mean(losses)
         excess = mean / statistics.mean(baseline) - 1
-        verdict = "their spread" if min(baseline) <= mean <= max(baseline) else "**neither**"
-        comparison = [f"{excess:+.2%}", "1%" if abs(excess) <= 0.01 else verdict]
         cells = [OPTIMIZERS[optimizer], precision, f"{mean:.4f}"]
         cells.append(f"{min(losses):.3f} to {max(losses):.3f}")
-        rows.append(
-            f"| {' | '.join(cells + (['', ''] if precision == BASELINE else comparison))} |"
-        )
+        cells.append("" if precision == BASELINE else f"{excess:+.2%}")
+        rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
 
 

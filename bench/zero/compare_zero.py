@@ -82,25 +82,19 @@ def print_head(*titles: str) -> None:
     print_row(*["---"] * len(titles))
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def report_alone(program: Path) -> None:
-    print_head("Stage", "ns", "waiting", "without overlap", "bytes sent", "peak bytes", "Target")
+    print_head("Stage", "ns", "waiting", "without overlap", "bytes sent", "peak bytes", "in paper")
     for stage, paper in PAPER_BYTES.items():
         ours, serial = (run_ours(program, name, stage) for name in ("iteration", "serial"))
         figures = ours["ns"], ours["waiting_ns"], serial["ns"], ours["sent_bytes"]
-        target = f"{1.12 * paper:.2f}: {verdict(ours['peak_bytes'] <= 1.12 * paper)}"
-        print_row(stage, *(f"{x:.2f}" for x in (*figures, ours["peak_bytes"])), target)
+        print_row(stage, *(f"{x:.2f}" for x in (*figures, ours["peak_bytes"])), paper)
 
-    print_head("Case", "Stage", "ms", "reference", "ratio", "Target")
-    for scenario, limit in (("small-units", 2.0), ("checks", 0.02), ("idle-passes", None)):
+    print_head("Case", "Stage", "ms", "reference", "ratio")
+    for scenario in ("small-units", "checks", "idle-passes"):
         for stage in PAPER_BYTES:
             ours = run_ours(program, scenario, stage)
-            target = "" if limit is None else f"{limit}: {verdict(ours['ratio'] <= limit)}"
             times = (f"{ours[key]:.2f}" for key in ("ms", "reference_ms"))
-            print_row(scenario, stage, *times, f"{ours['ratio']:.3f}", target)
+            print_row(scenario, stage, *times, f"{ours['ratio']:.3f}")
 
 
 def report_against_peers(program: Path) -> None:
@@ -119,11 +113,11 @@ def report_against_peers(program: Path) -> None:
     if fastest == float("inf"):
         sys.exit("no peer ran")
 
-    print_head("Stage", "ns per parameter", "range", "against the fastest peer", "Target")
+    print_head("Stage", "ns per parameter", "range", "against the fastest peer")
     for stage, times in ours.items():
         ns = statistics.median(times)
-        spread, target = f"{min(times):.2f}-{max(times):.2f}", f"5x: {verdict(fastest >= 5 * ns)}"
-        print_row(stage, f"{ns:.2f}", spread, f"{fastest / ns:.1f}x", target)
+        spread = f"{min(times):.2f}-{max(times):.2f}"
+        print_row(stage, f"{ns:.2f}", spread, f"{fastest / ns:.1f}x")
 
 
 def main() -> None:
