@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include <shardstep/shardstep.hpp>
+#include <shardstep/steps.hpp>
 
 namespace ss = shardstep;
 

@@ -19,7 +19,7 @@ def squeezed(code: str) -> str:
 
 
 def snippet_faults(text: str) -> Iterator[str]:
-    """Each paragraph of a snippet must stand in the source that it names, which CI compiles."""
+    """Each paragraph of a snippet must stand in the source that it names, which the tests run."""
     for source, code in SNIPPET.findall(text):
         if not (ROOT / source).is_file():
             yield f"the snippet that starts {code.splitlines()[0]!r} names no source file"
