@@ -11,9 +11,7 @@
 #include <shardstep/training/loss_scaler.hpp>
 #include <shardstep/training/warmup_schedule.hpp>
 #include <shardstep/zero/any_optimizer.hpp>
+#include <shardstep/zero/containers.hpp>
 #include <shardstep/zero/fit.hpp>
-#include <shardstep/zero/gradient_shard.hpp>
-#include <shardstep/zero/parameter_shard.hpp>
 #include <shardstep/zero/plan.hpp>
 #include <shardstep/zero/sharded_optimizer.hpp>
-#include <shardstep/zero/state_shard.hpp>

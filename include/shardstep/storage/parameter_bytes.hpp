@@ -50,9 +50,9 @@ struct parameter_bytes {
 
 namespace detail {
 
-// Containers know their storages only through these, and so are not templates over them.
+// The plan knows storages only by their widths.
 
-/// If not, a step reads the working weights too.
+/// Whether there is an fp32 master copy. Without one, a step reads the working weights too.
 constexpr bool has_master(parameter_bytes bytes) { return bytes.master == sizeof(float); }
 
 constexpr bool has_moment_blocks(parameter_bytes bytes) {
@@ -66,16 +66,12 @@ constexpr array_width state_width(parameter_bytes bytes) {
                                   : array_width{bytes.state};
 }
 
-/// Of all states of so many elements.
-constexpr std::size_t state_bytes(parameter_bytes bytes, std::size_t elements) {
-  return state_array_count(bytes) * state_width(bytes).bytes_for(elements);
-}
-
 }  // namespace detail
 
 constexpr double parameter_bytes::total() const {
+  const std::size_t block = detail::state_width(*this).bytes_for(block_size);
   return static_cast<double>(weight + master + gradient) +
-         static_cast<double>(detail::state_bytes(*this, block_size)) / block_size;
+         static_cast<double>(detail::state_array_count(*this) * block) / block_size;
 }
 
 }  // namespace shardstep

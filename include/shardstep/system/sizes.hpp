@@ -2,7 +2,6 @@
 
 // Sizes as people type and read them.
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>

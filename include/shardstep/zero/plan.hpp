@@ -3,8 +3,8 @@
 // How much memory a job will take, worked out without running it.
 
 #include <shardstep/zero/layout.hpp>
-#include <shardstep/zero/memory_plan.hpp>
 #include <shardstep/zero/options.hpp>
+#include <shardstep/zero/reports.hpp>
 
 namespace shardstep {
 

@@ -30,7 +30,6 @@ class file_array {
   }
 
   [[nodiscard]] const scratch_file& file() const { return file_; }
-  [[nodiscard]] std::size_t buffer_bytes() const { return window_.bytes(); }
 
   /// Reads the range `bytes` into `to`. Each part goes from the window to its place through
   /// `copy(source, destination)`, which takes two spans, so `to` may be on a GPU.

@@ -66,8 +66,6 @@ class file_ring {
         queue_(std::make_unique<io_queue>(depth * streams_.size(),
                                           try_uring ? io_method::uring : io_method::thread)) {}
 
-  [[nodiscard]] std::size_t bytes() const { return buffers_.bytes(); }
-
   /// Describes the method to the user, such as "io_uring, direct I/O".
   [[nodiscard]] std::string method() const {
     const bool direct = std::all_of(streams_.begin(), streams_.end(),

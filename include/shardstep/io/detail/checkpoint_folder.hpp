@@ -3,7 +3,6 @@
 // A folder of checkpoints: their names, their order, and which may be removed.
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cstddef>
 #include <cstdint>

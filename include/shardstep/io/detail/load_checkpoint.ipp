@@ -2,7 +2,6 @@
 
 // Resuming: a checkpoint is found and verified in full, and only then read into the optimizer.
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <optional>

@@ -42,9 +42,7 @@ class transfer_stream {
   }
 
   transfer_stream(const transfer_stream&) = delete;
-  transfer_stream(transfer_stream&&) = delete;
   transfer_stream& operator=(const transfer_stream&) = delete;
-  transfer_stream& operator=(transfer_stream&&) = delete;
   ~transfer_stream() { static_cast<void>(drain()); }
 
   [[nodiscard]] cudaStream_t get() const { return stream_.get(); }

@@ -27,11 +27,6 @@ using any_span_list = std::variant<span_list<float>, span_list<bf16>, span_list<
 /// Nothing orders the two streams but `wait`, so a store states every ordering that it relies on.
 class transfer_queue {
  public:
-  transfer_queue() = default;
-  transfer_queue(const transfer_queue&) = delete;
-  transfer_queue(transfer_queue&&) = delete;
-  transfer_queue& operator=(const transfer_queue&) = delete;
-  transfer_queue& operator=(transfer_queue&&) = delete;
   virtual ~transfer_queue() = default;
 
   /// Runs `work` in the order of the transfer stream. Only such work may use `ranks()`, `copy` and

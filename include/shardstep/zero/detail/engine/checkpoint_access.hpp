@@ -8,7 +8,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <shardstep/zero/detail/engine/engine.hpp>
 #include <shardstep/zero/detail/store/gradient_store.hpp>

@@ -16,8 +16,7 @@
 #include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/geometry/formats.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
-#include <shardstep/zero/memory_plan.hpp>
-#include <shardstep/zero/traffic.hpp>
+#include <shardstep/zero/reports.hpp>
 #include <shardstep/zero/unit_view.hpp>
 
 namespace shardstep::detail {

@@ -3,7 +3,6 @@
 // Everything that crosses ranks. Communicators only move bytes, and sums are taken here in rank
 // order, so every communicator gives the same bits. All members are collective.
 
-#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>

@@ -13,7 +13,7 @@
 #include <shardstep/zero/detail/geometry/formats.hpp>
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
-#include <shardstep/zero/memory_plan.hpp>
+#include <shardstep/zero/reports.hpp>
 
 namespace shardstep::detail {
 

@@ -2,7 +2,6 @@
 
 // Whether a job fits a machine, and the search for settings that would.
 
-#include <algorithm>
 #include <climits>
 #include <cstddef>
 #include <optional>
@@ -140,14 +139,10 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
 }
 
 inline std::string_view resource_name(resource kind) {
-  switch (kind) {
-    case resource::gpu_memory:
-      return "GPU memory";
-    case resource::disk:
-      return "file space";
-    default:
-      return "memory";
+  if (kind == resource::gpu_memory) {
+    return "GPU memory";
   }
+  return kind == resource::disk ? "file space" : "memory";
 }
 
 }  // namespace detail

@@ -15,7 +15,7 @@
 
 namespace shardstep::detail {
 
-// 64 bits, so that a `collective_call` has no padding to send.
+/// In the order of `words_for`. It has 64 bits so that a `collective_call` has no padding to send.
 enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
   construct,
   initialize,
@@ -51,72 +51,48 @@ struct collective_call {
   friend bool operator==(const collective_call&, const collective_call&) = default;
 };
 
-/// Such as "gathering block.3".
-inline std::string describe(const layout& model, const collective_call& call) {
-  // A rank that is in another optimizer's call may name something that this layout lacks.
-  const auto unit = [&] {
-    return call.subject < model.units().size() ? model.unit(unit_id{call.subject}).name
-                                               : concat("unit ", call.subject);
-  };
-  const auto tensor = [&] {
-    return call.subject < model.tensors().size() ? model.tensor(tensor_id{call.subject}).name
-                                                 : concat("tensor ", call.subject);
-  };
-  switch (call.what) {
-    case operation::construct:
-      return "building its optimizer";
-    case operation::initialize:
-      return "initializing";
-    case operation::gather:
-      return "gathering " + unit();
-    case operation::reduce:
-      return "reducing " + unit();
-    case operation::finish:
-      return "finishing its gradients";
-    case operation::step:
-      return "stepping";
-    case operation::discard:
-      return "discarding its gradients";
-    case operation::publish:
-      return "publishing its weights";
-    case operation::read:
-      return "reading " + tensor();
-    case operation::read_state:
-      return "reading a state of " + tensor();
-    case operation::write:
-      return "writing " + tensor();
-    case operation::save:
-      return "saving a checkpoint";
-    case operation::load:
-      return "loading a checkpoint";
-    case operation::load_weights:
-      return "loading weights";
-    case operation::export_weights:
-      return "exporting its weights";
-  }
-  return "in a call of its own";
+/// How errors speak of an operation, and of the `arguments` in which two ranks' calls differ.
+struct operation_words {
+  std::string_view doing;
+  std::string_view arguments = "ranges";
+};
+
+inline operation_words words_for(operation what) {
+  constexpr std::array<operation_words, 15> words{{
+      {"building its optimizer"},
+      {"initializing"},
+      {"gathering ", "handles still held"},
+      {"reducing ", "numbers of micro-batches behind them"},
+      {"finishing its gradients"},
+      {"stepping", "rates, hyperparameters or grad_scale"},
+      {"discarding its gradients"},
+      {"publishing its weights"},
+      {"reading "},
+      {"reading a state of "},
+      {"writing ", "ranges or values"},
+      {"saving a checkpoint", "folders, options or metadata (saving is collective)"},
+      {"loading a checkpoint", "paths or options"},
+      {"loading weights", "paths or options"},
+      {"exporting its weights", "paths or options"},
+  }};
+  const auto index = static_cast<std::size_t>(what);
+  return index < words.size() ? words[index] : operation_words{"in a call of its own"};
 }
 
-/// What a call's `arguments` stand for.
-inline std::string_view arguments_of(operation what) {
-  switch (what) {
-    case operation::gather:
-      return "handles still held";
-    case operation::reduce:
-      return "numbers of micro-batches behind them";
-    case operation::step:
-      return "rates, hyperparameters or grad_scale";
-    case operation::write:
-      return "ranges or values";
-    case operation::save:
-      return "folders, options or metadata (saving is collective)";
-    case operation::load:
-    case operation::load_weights:
-    case operation::export_weights:
-      return "paths or options";
-    default:
-      return "ranges";
+/// Such as "gathering block.3". A rank that is in another optimizer's call may name a unit or a
+/// tensor that this layout lacks.
+inline std::string describe(const layout& model, const collective_call& call) {
+  std::string doing{words_for(call.what).doing};
+  if (!call.is_blocking()) {
+    return doing + (call.subject < model.units().size() ? model.unit(unit_id{call.subject}).name
+                                                        : concat("unit ", call.subject));
   }
+  if (call.what >= operation::read && call.what <= operation::write) {
+    return doing + (call.subject < model.tensors().size()
+                        ? model.tensor(tensor_id{call.subject}).name
+                        : concat("tensor ", call.subject));
+  }
+  return doing;
 }
 
 /// The error for a rank whose call is not rank 0's. If the two calls are equal, they were made to
@@ -132,7 +108,7 @@ inline std::string describe_difference(const layout& model, std::size_t rank,
   }
   const std::string both = concat("rank ", rank, " and rank 0 are ", describe(model, first));
   return its == first ? concat(both, " in different optimizers", advice)
-                      : concat(both, " with different ", arguments_of(first.what),
+                      : concat(both, " with different ", words_for(first.what).arguments,
                                "; these must be the same on every rank");
 }
 

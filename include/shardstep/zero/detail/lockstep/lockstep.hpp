@@ -6,17 +6,15 @@
 // docs/design-notes.md.
 
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <string>
 #include <type_traits>
-#include <utility>
 
 #include <shardstep/system/serial_worker.hpp>
 #include <shardstep/zero/detail/lockstep/call_checker.hpp>
 #include <shardstep/zero/detail/lockstep/shared_failure.hpp>
-#include <shardstep/zero/traffic.hpp>
+#include <shardstep/zero/reports.hpp>
 
 namespace shardstep::detail {
 

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <new>
 #include <string>
-#include <string_view>
 
 #include <unistd.h>
 

@@ -47,9 +47,7 @@ class lease_table {
   }
 
   lease_table(const lease_table&) = delete;
-  lease_table(lease_table&&) = delete;
   lease_table& operator=(const lease_table&) = delete;
-  lease_table& operator=(lease_table&&) = delete;
   ~lease_table() {
     for (const lease_ptr& each : leases_) {
       each->orphaned = true;

@@ -2,7 +2,6 @@
 
 // The arrays that hold a rank's weights, and the way between them and full-precision values.
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>

@@ -66,9 +66,6 @@ struct step_site {
 /// A step over fixed pieces, with whatever hyperparameters its rule has by then.
 class bound_step {
  public:
-  bound_step() = default;
-  bound_step(const bound_step&) = delete;
-  bound_step& operator=(const bound_step&) = delete;
   virtual ~bound_step() = default;
 
   virtual void run(const step_context& context) const = 0;
@@ -76,9 +73,6 @@ class bound_step {
 
 class rule_ops {
  public:
-  rule_ops() = default;
-  rule_ops(const rule_ops&) = delete;
-  rule_ops& operator=(const rule_ops&) = delete;
   virtual ~rule_ops() = default;
 
   [[nodiscard]] virtual rule_summary summary() const = 0;
