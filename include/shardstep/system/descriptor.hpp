@@ -11,9 +11,7 @@ class owned_descriptor {
  public:
   explicit owned_descriptor(int number) : number_(number) {}
   owned_descriptor(const owned_descriptor&) = delete;
-  owned_descriptor(owned_descriptor&&) = delete;
   owned_descriptor& operator=(const owned_descriptor&) = delete;
-  owned_descriptor& operator=(owned_descriptor&&) = delete;
   ~owned_descriptor() {
     if (number_ >= 0) {
       close(number_);

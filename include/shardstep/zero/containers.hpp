@@ -14,16 +14,6 @@
 #include <shardstep/zero/detail/engine/engine.hpp>
 
 namespace shardstep {
-namespace detail {
-
-template <class Precision, class Device>
-auto make_container(stores held, const partition& split, communicator_ref ranks, std::size_t states,
-                    const zero_options& options, const Device& device) {
-  return std::make_unique<engine>(held, split, ranks, storage_formats::of<Precision>(states),
-                                  options, zero_backend<Device>::ops(device));
-}
-
-}  // namespace detail
 
 /// One rank's weights: the working copy, sharded at stage 3, and any master copy or remainders,
 /// sharded from stage 1. Members that `sharded_optimizer` has too mean what they do there.
@@ -39,8 +29,8 @@ class parameter_shard {
   /// Collective. Allocates the weights, which have no values yet.
   parameter_shard(const partition& split, communicator_ref ranks, const zero_options& options = {},
                   const Device& device = {})
-      : engine_(detail::make_container<Precision>(detail::stores::weights, split, ranks, 0, options,
-                                                  device)) {}
+      : engine_(std::make_unique<detail::engine>(
+            detail::stores::weights, split, detail::setup_of<Precision>(ranks, options, device))) {}
 
   /// Collective. Sets every weight, through `fill(tensor, first, values)`.
   template <detail::weight_filler Fill>
@@ -111,8 +101,8 @@ class gradient_shard {
   /// Collective. Allocates the gradients and their buffers.
   gradient_shard(const partition& split, communicator_ref ranks, const zero_options& options = {},
                  const Device& device = {})
-      : engine_(detail::make_container<Precision>(detail::stores::gradients, split, ranks, 0,
-                                                  options, device)),
+      : engine_(std::make_unique<detail::engine>(
+            detail::stores::gradients, split, detail::setup_of<Precision>(ranks, options, device))),
         accumulates_(options.max_micro_batches > 1) {}
 
   /// Memory for one micro-batch's gradients of a unit. Keep it open across all uses of a tied
@@ -167,10 +157,9 @@ class state_shard {
   /// Collective. `state_count` is the rule's: 2 for Adam, 1 for Lion and Adagrad.
   state_shard(const partition& split, communicator_ref ranks, std::size_t state_count,
               const zero_options& options = {}, const Device& device = {})
-      : engine_(
-            std::make_unique<detail::engine>(detail::stores::states, split, ranks,
-                                             detail::storage_formats::of<Precision>(state_count),
-                                             options, detail::zero_backend<Device>::ops(device))) {}
+      : engine_(std::make_unique<detail::engine>(
+            detail::stores::states, split,
+            detail::setup_of<Precision>(ranks, options, device, state_count))) {}
 
   /// One state of an owned piece. States count from 0.
   [[nodiscard]] std::span<element> owned(std::size_t state, piece mine) {

@@ -22,9 +22,8 @@ std::unique_ptr<engine> make_engine(layout&& model, const Rule& rule, zero_stage
                                     communicator_ref ranks, const zero_options& options,
                                     const Device& device) {
   std::unique_ptr<rule_ops> typed(new typed_rule<Rule, Device>(rule, Precision{}, model, device));
-  return std::make_unique<engine>(std::move(typed), std::move(model), stage, ranks,
-                                  storage_formats::of<Precision>(Rule::state_count), options,
-                                  zero_backend<Device>::ops(device));
+  return std::make_unique<engine>(std::move(typed), std::move(model), stage,
+                                  setup_of<Precision>(ranks, options, device, Rule::state_count));
 }
 
 }  // namespace detail

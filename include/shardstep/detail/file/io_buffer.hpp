@@ -51,8 +51,6 @@ class io_buffer {
   }
 
   [[nodiscard]] std::span<std::byte> span() const { return aligned_; }
-  /// The bytes that were taken from the memory resource.
-  [[nodiscard]] std::size_t bytes() const { return allocated_.bytes(); }
 
  private:
   struct unmap {

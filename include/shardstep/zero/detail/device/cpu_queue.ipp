@@ -15,8 +15,8 @@
 #include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/memory/draining_resource.hpp>
 #include <shardstep/memory/host_memory.hpp>
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/device/transfer_queue.hpp>
+#include <shardstep/zero/detail/engine/setup.hpp>
 
 namespace shardstep::detail {
 
@@ -117,8 +117,8 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
 
 template <class Cpu>
 device_ops make_cpu_ops(const Cpu& device) {
-  return {[device](communicator_ref ranks, const zero_options& options, std::size_t events) {
-    return std::make_unique<cpu_queue<Cpu>>(device, ranks, options, events);
+  return {[device](const engine_setup& setup, std::size_t events) {
+    return std::make_unique<cpu_queue<Cpu>>(device, setup.ranks, setup.options, events);
   }};
 }
 

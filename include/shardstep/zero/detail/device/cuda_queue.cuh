@@ -22,8 +22,8 @@
 #include <shardstep/memory/allocation.hpp>
 #include <shardstep/memory/draining_resource.hpp>
 #include <shardstep/system/memory_limits.hpp>
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/device/transfer_queue.hpp>
+#include <shardstep/zero/detail/engine/setup.hpp>
 
 namespace shardstep::detail {
 
@@ -198,8 +198,8 @@ inline memory_limit free_gpu_memory() {
 template <std::same_as<cuda> Cuda>
 struct zero_backend<Cuda> {
   static device_ops ops(const Cuda& device) {
-    return {[device](communicator_ref ranks, const zero_options& options, std::size_t events) {
-              return std::make_unique<cuda_queue<Cuda>>(device, ranks, options, events);
+    return {[device](const engine_setup& setup, std::size_t events) {
+              return std::make_unique<cuda_queue<Cuda>>(device, setup.ranks, setup.options, events);
             },
             free_gpu_memory};
   }

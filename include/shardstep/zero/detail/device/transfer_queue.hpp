@@ -108,9 +108,6 @@ class queue_kernels : public transfer_queue {
 
   void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
                any_span to, bool add) final {
-    if (to.bytes.empty()) {
-      return;
-    }
     with_element(from.type, [&]<class T>(T /*element*/) {
       const stacked_arrays<T> arrays{bytes_as<T>(from.bytes).data(), to.size(),
                                      from.size() / to.size(), own_index,

@@ -12,12 +12,12 @@
 #include <vector>
 
 #include <shardstep/training/step_control.hpp>
-#include <shardstep/zero/detail/device/device_ops.hpp>
-#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
 #include <shardstep/zero/detail/lockstep/lockstep.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
 #include <shardstep/zero/fit.hpp>
+#include <shardstep/zero/partition.hpp>
 
 namespace shardstep::detail {
 
@@ -63,7 +63,8 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
                        place(options.offload.gradients));
 }
 
-inline std::string describe_placement(const placement& places) {
+inline std::string describe_partition(const partition& split) {
+  const placement& places = placement_of(split);
   std::string text = concat("ZeRO stage ", places.stage.number(),
                             "\nlargest_resident_unit = ", places.options.largest_resident_unit,
                             "\nresident_total = ", places.options.resident_total,
@@ -137,7 +138,7 @@ inline void require_fit(lockstep& ranks, const layout& model, const job_shape& j
   machine here;
   ranks.all_or_none([&] {
     try {
-      here = survey(job, device.is_gpu() ? std::optional{device.free_gpu_memory()} : std::nullopt);
+      here = survey(job, job.on_gpu ? std::optional{device.free_gpu_memory()} : std::nullopt);
     } catch (const error& cause) {
       throw resource_error(cause.what());
     }

@@ -10,11 +10,9 @@
 #include <span>
 #include <string>
 
-#include <shardstep/comm/communicator.hpp>
 #include <shardstep/core/function_ref.hpp>
 #include <shardstep/training/step_control.hpp>
-#include <shardstep/zero/detail/device/device_ops.hpp>
-#include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
 #include <shardstep/zero/reports.hpp>
 #include <shardstep/zero/unit_view.hpp>
@@ -32,6 +30,8 @@ class updater;
 template <class Fill>
 concept weight_filler = std::invocable<Fill&, tensor_id, std::size_t, std::span<float>>;
 
+using fill_ref = function_ref<void(tensor_id, std::size_t, std::span<float>)>;
+
 /// An array from which a container hands out its pieces.
 enum class owned_array : std::uint8_t { working, updated, master, gradient, accumulated, state };
 
@@ -39,17 +39,16 @@ enum class owned_array : std::uint8_t { working, updated, master, gradient, accu
 class engine {
  public:
   /// An optimizer. Collective.
-  engine(std::unique_ptr<rule_ops> rule, layout&& model, zero_stage stage, communicator_ref ranks,
-         const storage_formats& formats, const zero_options& options, const device_ops& device);
+  engine(std::unique_ptr<rule_ops> rule, layout&& model, zero_stage stage,
+         const engine_setup& setup);
   /// A container, which may use only the members that concern its one store. Collective.
-  engine(stores held, const partition& split, communicator_ref ranks,
-         const storage_formats& formats, const zero_options& options, const device_ops& device);
+  engine(stores held, const partition& split, const engine_setup& setup);
 
   engine(const engine&) = delete;
   engine& operator=(const engine&) = delete;
   ~engine();
 
-  void initialize(function_ref<void(tensor_id, std::size_t, std::span<float>)> fill);
+  void initialize(fill_ref fill);
   [[nodiscard]] lease_ptr gather(unit_id unit);
   void read(tensor_id tensor, std::size_t first, std::span<float> values);
   void write(tensor_id tensor, std::size_t first, std::span<const float> values);
@@ -81,9 +80,8 @@ class engine {
  private:
   friend class checkpoint_access;
 
-  void build(stores held, communicator_ref ranks, const zero_options& options,
-             const device_ops& device);
-  void allocate(const array_table& table, stores held, const device_ops& device);
+  void build(stores held, const engine_setup& setup);
+  void allocate(const array_table& table, stores held, const engine_setup& setup);
   [[nodiscard]] step_report report_of(const step_decision& decision,
                                       const gradient_summary& gradients) const;
 

@@ -10,7 +10,6 @@
 #include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include <shardstep/zero/detail/device/cpu_queue.ipp>
 #include <shardstep/zero/detail/engine/admission.hpp>
@@ -31,6 +30,12 @@ inline piece checked_piece(const layout& model, tensor_id tensor, std::size_t fi
          spec.size());
   }
   return {tensor, {first, first + count}};
+}
+
+inline loss_scaler scaler_for(const engine_setup& setup) {
+  const bool scaled = setup.formats.gradient == format::fp16;
+  return loss_scaler(
+      setup.options.loss_scale.value_or(scaled ? loss_scaling{} : loss_scaling::fixed(1.0)));
 }
 
 inline collective_call call_on(operation what, piece part, std::uint64_t more_arguments = 0) {
@@ -103,8 +108,7 @@ SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
 
 // Reading and writing.
 
-SHARDSTEP_DETAIL_BODY void engine::initialize(
-    function_ref<void(tensor_id, std::size_t, std::span<float>)> fill) {
+SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
   weights_->require_none_gathered("initialize");
   lockstep_->call({operation::initialize}, [&] {
     weights_->overwrite([&] {
@@ -193,78 +197,62 @@ SHARDSTEP_DETAIL_BODY std::string engine::file_io() const { return updater_->fil
 // Construction.
 
 SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& model,
-                                     zero_stage stage, communicator_ref ranks,
-                                     const storage_formats& formats, const zero_options& options,
-                                     const device_ops& device)
+                                     zero_stage stage, const engine_setup& setup)
     : rule_(std::move(rule)),
-      formats_(formats),
-      control_{options.max_grad_norm,
-               loss_scaler(options.loss_scale.value_or(
-                   formats.gradient == format::fp16 ? loss_scaling{} : loss_scaling::fixed(1.0)))},
-      rounding_seed_(options.rounding_seed),
-      split_(std::move(model), stage, ranks.rank(), ranks.size(),
-             buckets_for(options, device.is_gpu())) {
-  check_non_negative("the optimizer", "max_grad_norm", options.max_grad_norm);
+      formats_(setup.formats),
+      control_{setup.options.max_grad_norm, scaler_for(setup)},
+      rounding_seed_(setup.options.rounding_seed),
+      split_(std::move(model), stage, setup.ranks.rank(), setup.ranks.size(),
+             buckets_for(setup.options, setup.on_gpu())) {
+  check_non_negative("the optimizer", "max_grad_norm", control_.max_grad_norm);
   if (split_.layout().trainable_parameters() == 0) {
     fail("there is nothing to train: all ", split_.layout().tensors().size(),
          " tensors of the layout are frozen or empty");
   }
-  build(stores::all, ranks, options, device);
+  build(stores::all, setup);
 }
 
-SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, communicator_ref ranks,
-                                     const storage_formats& formats, const zero_options& options,
-                                     const device_ops& device)
-    : formats_(formats), control_{0.0, loss_scaler(loss_scaling::fixed(1.0))}, split_(split) {
-  if (split.rank() != ranks.rank() || split.world_size() != ranks.size()) {
+SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const engine_setup& setup)
+    : formats_(setup.formats), control_{0.0, loss_scaler(loss_scaling::fixed(1.0))}, split_(split) {
+  if (split.rank() != setup.ranks.rank() || split.world_size() != setup.ranks.size()) {
     fail("the partition is for rank ", split.rank(), " of ", split.world_size(),
-         " but the communicator is rank ", ranks.rank(), " of ", ranks.size());
+         " but the communicator is rank ", setup.ranks.rank(), " of ", setup.ranks.size());
   }
-  build(held, ranks, options, device);
+  build(held, setup);
 }
 
 /// The ranks check that they have the same settings, then that those fit, and only then allocate.
-SHARDSTEP_DETAIL_BODY void engine::build(stores held, communicator_ref ranks,
-                                         const zero_options& options, const device_ops& device) {
-  const placement& places = placement_of(split_);
-  const std::string update =
-      rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
-  lockstep_ = std::make_unique<lockstep>(
-      places.model, ranks,
-      update + describe_stores(held, formats_, options) + describe_placement(places),
-      options.offload.states == tier::disk);
+SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup) {
+  std::string settings = rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
+  settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
+  const bool uses_files = setup.options.offload.states == tier::disk;
+  lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
-  check_offload_to_run(options.offload, places.stage);
-  const job_shape job{formats_.bytes, places.stage, ranks.size(), device.is_gpu(), options};
-  const array_table table(places, job, held);
+  check_offload_to_run(setup.options.offload, split_.stage());
+  const job_shape job{formats_.bytes, split_.stage(), split_.world_size(), setup.on_gpu(),
+                      setup.options};
+  const array_table table(split_, job, held);
   memory_ = table.plan();
   if (held == stores::all) {
-    require_fit(*lockstep_, places.model, job, device);
+    require_fit(*lockstep_, split_.layout(), job, setup.device);
   }
-  lockstep_->all_or_none([&] { allocate(table, held, device); }, callers_code::allocator);
+  lockstep_->all_or_none([&] { allocate(table, held, setup); }, callers_code::allocator);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores held,
-                                            const device_ops& device) {
+                                            const engine_setup& setup) {
   if (includes(held, stores::weights)) {
-    weights_ = std::make_unique<weight_store>(split_, table, formats_, *lockstep_, device);
+    weights_ = std::make_unique<weight_store>(table, setup, *lockstep_);
   }
   if (includes(held, stores::gradients)) {
-    gradients_ = std::make_unique<gradient_store>(split_, table, formats_, *lockstep_, device);
+    gradients_ = std::make_unique<gradient_store>(table, setup, *lockstep_);
   }
   if (includes(held, stores::states)) {
-    states_ = std::make_unique<state_store>(table, formats_, *lockstep_, device);
+    states_ = std::make_unique<state_store>(table, setup, *lockstep_);
   }
   if (held == stores::all) {
-    const weight_arrays& weights = weights_->arrays;
-    std::vector<const shard_array*> arrays{&weights.trained, &gradients_->sums.array,
-                                           weights.master ? &*weights.master : nullptr,
-                                           weights.host_copy ? &*weights.host_copy : nullptr};
-    for (const shard_array& state : states_->arrays) {
-      arrays.push_back(&state);
-    }
-    updater_ = std::make_unique<updater>(owned_pieces(split_, table, arrays), table, *rule_,
-                                         states_->queue, lockstep_->ranks(), device);
+    const owned_pieces owned(table, weights_->arrays, gradients_->sums.array, states_->arrays);
+    updater_ = std::make_unique<updater>(owned, table, setup, *rule_, states_->queue);
   }
 }
 

@@ -21,14 +21,11 @@ class ordered_exchange {
         receive_buffer_(queue->allocate(tier::device, receive_bytes)) {}
 
   /// Queues work that sets `mine`, or adds to it, the ranks' mean of this rank's slice of `whole`.
-  /// `mine` may be that slice itself.
+  /// `mine` is not empty, and may be that slice itself.
   ///
   /// Each rank sends slice r straight to rank r, in rounds that fill the receive buffer, and that
   /// rank averages them in fp32. This moves as many bytes as a ring does, but rounds only once.
   void reduce_scatter(any_span whole, any_span mine, bool add) const {
-    if (mine.bytes.empty()) {
-      return;
-    }
     if (places_.world_size == 1) {
       queue_->submit(
           [=, this] { queue_->average(stream::transfer, whole, SIZE_MAX, nullptr, mine, add); });

@@ -13,6 +13,7 @@
 #include <shardstep/zero/detail/geometry/formats.hpp>
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/reports.hpp>
 
 namespace shardstep::detail {
@@ -61,8 +62,8 @@ inline constexpr std::size_t bus_ring_depth = 3;
 class array_table {
  public:
   /// It borrows `described` and `shape`, whose offload settings have been checked.
-  array_table(const placement& described, const job_shape& shape, stores held)
-      : places(described), job(shape) {
+  array_table(const partition& described, const job_shape& shape, stores held)
+      : split(described), places(placement_of(split)), job(shape) {
     if (includes(held, stores::weights)) {
       add_weights();
     }
@@ -71,7 +72,7 @@ class array_table {
     }
     for (std::size_t k = 0; includes(held, stores::states) && k < state_array_count(job.bytes);
          ++k) {
-      add_array(array_role::state, offload().states, state_width(job.bytes), states_held());
+      add_array(array_role::state, offload_.states, state_width(job.bytes), states_held());
     }
     if (held == stores::all) {
       add_update_rings();
@@ -82,6 +83,13 @@ class array_table {
   [[nodiscard]] const array_spec* find(array_role role) const {
     const auto row = std::ranges::find(rows_, role, &array_spec::role);
     return row == rows_.end() ? nullptr : &*row;
+  }
+
+  [[nodiscard]] std::size_t bytes(array_role role) const { return find(role)->bytes; }
+
+  /// How much of the states, and of whatever is sharded as they are, a rank holds.
+  [[nodiscard]] residency states_held() const {
+    return job.stage.shards_states() ? residency::own_slices : residency::everything;
   }
 
   [[nodiscard]] memory_plan plan() const {
@@ -99,6 +107,7 @@ class array_table {
     return sum;
   }
 
+  const partition& split;
   const placement& places;
   const job_shape& job;
 
@@ -110,16 +119,13 @@ class array_table {
   /// gradients of every other unit are opened in one of `gradient_buffers`.
   bool opens_in_place = false;
   buffer_set gradient_buffers;
+  /// How many of those are beyond `max_open_gradients`.
+  std::size_t spare_buffers = 0;
   /// How many elements this rank updates, padding included, and how many at a time if offloaded.
   std::size_t owned_elements = 0;
   std::size_t update_chunk = 0;
 
  private:
-  [[nodiscard]] const offload_options& offload() const { return job.options.offload; }
-
-  [[nodiscard]] residency states_held() const {
-    return job.stage.shards_states() ? residency::own_slices : residency::everything;
-  }
   static residency held_if(bool sharded) {
     return sharded ? residency::own_slices_and_resident : residency::everything;
   }
@@ -138,32 +144,36 @@ class array_table {
                      held});
   }
 
+  /// The rings are in host memory, and the other buffers on the device.
+  void add_buffer(array_role role, std::size_t size) {
+    rows_.push_back({role, role >= array_role::file_ring ? tier::host : tier::device, size});
+  }
+
   void add_weights() {
     const residency held = held_if(job.stage.shards_weights());
-    add_array(array_role::weights, offload().weights, {job.bytes.weight}, held);
-    add_array(array_role::frozen_weights, offload().weights, {job.bytes.weight}, held,
+    add_array(array_role::weights, offload_.weights, {job.bytes.weight}, held);
+    add_array(array_role::frozen_weights, offload_.weights, {job.bytes.weight}, held,
               segment::frozen);
     if (job.bytes.master > 0) {
-      add_array(array_role::master, offload().states, {job.bytes.master}, states_held());
+      add_array(array_role::master, offload_.states, {job.bytes.master}, states_held());
     }
     // Without a master, a step reads the working weights. If the CPU steps while they stay on the
     // GPU, it needs a copy of them.
-    if (!has_master(job.bytes) && job.on_gpu && offload().weights == tier::device &&
-        offload().states != tier::device) {
-      add_array(array_role::host_weights, offload().states, {job.bytes.weight}, states_held());
+    if (!has_master(job.bytes) && job.on_gpu && offload_.weights == tier::device &&
+        offload_.states != tier::device) {
+      add_array(array_role::host_weights, offload_.states, {job.bytes.weight}, states_held());
     }
     size_gather_buffers(held);
-    rows_.push_back({array_role::gathered_units, tier::device,
-                     job.bytes.weight * (handle_buffers.elements() + prefetch_buffers.elements())});
+    add_buffer(array_role::gathered_units,
+               job.bytes.weight * (handle_buffers.elements() + prefetch_buffers.elements()));
   }
 
   void size_gather_buffers(residency held) {
     constexpr std::size_t deepest_prefetch = 16;
-    const zero_options& options = job.options;
-    const std::size_t budget = options.prefetch_bytes.value_or(SIZE_MAX) / job.bytes.weight;
+    const std::size_t budget = options_.prefetch_bytes.value_or(SIZE_MAX) / job.bytes.weight;
     std::size_t units = 0;
     for (const unit_id unit : places.model.units()) {
-      if (is_offloaded(offload().weights, job.on_gpu) ||
+      if (is_offloaded(offload_.weights, job.on_gpu) ||
           !places.holds_whole(held, places.bucket_of(unit))) {
         const std::size_t size = places.gathered_size(unit);
         ++units;
@@ -172,21 +182,21 @@ class array_table {
       }
     }
     handle_buffers.count =
-        std::min(units, checked_count("max_gathered_units", options.max_gathered_units));
-    if (options.overlap && units > 1 && prefetch_buffers.size > 0) {
+        std::min(units, checked_count("max_gathered_units", options_.max_gathered_units));
+    if (options_.overlap && units > 1 && prefetch_buffers.size > 0) {
       prefetch_buffers.count =
-          options.prefetch_bytes
+          options_.prefetch_bytes
               ? std::min({budget / prefetch_buffers.size, units, deepest_prefetch})
               : 1;
     }
   }
 
   void add_gradients() {
-    const bool accumulates = checked_count("max_micro_batches", job.options.max_micro_batches) > 1;
-    const bool on_disk = offload().gradients == tier::disk;
+    const bool accumulates = checked_count("max_micro_batches", options_.max_micro_batches) > 1;
+    const bool on_disk = offload_.gradients == tier::disk;
     const std::size_t sum_width = accumulates ? sizeof(float) : job.bytes.gradient;
     const residency held = held_if(job.stage.shards_gradients());
-    add_array(array_role::gradients, offload().gradients, {sum_width}, held);
+    add_array(array_role::gradients, offload_.gradients, {sum_width}, held);
 
     opens_in_place = !accumulates && !on_disk;
     for (const unit_id unit : places.model.units()) {
@@ -196,15 +206,18 @@ class array_table {
       }
     }
     // With overlap there is a spare, so that one is filled while another is still being sent.
-    const bool spare =
-        job.options.overlap && job.stage.shards_gradients() && (places.world_size > 1 || on_disk);
-    gradient_buffers.count = std::min(
-        checked_count("max_open_gradients", job.options.max_open_gradients) + (spare ? 1 : 0),
-        places.model.units().size());
-    rows_.push_back({array_role::open_gradients, tier::device,
-                     job.bytes.gradient * gradient_buffers.elements()});
+    const bool leaves = job.stage.shards_gradients() && (places.world_size > 1 || on_disk);
+    spare_buffers = options_.overlap && leaves ? 1 : 0;
+    gradient_buffers.count =
+        std::min(checked_count("max_open_gradients", options_.max_open_gradients) + spare_buffers,
+                 places.model.units().size());
+    add_buffer(array_role::open_gradients, job.bytes.gradient * gradient_buffers.elements());
+    add_reduction_buffers(held, sum_width);
+  }
 
-    // A bucket that is held whole travels as its sums, and any other as the caller's gradients.
+  /// A bucket that is held whole travels as its sums, and any other as the caller's gradients.
+  void add_reduction_buffers(residency held, std::size_t sum_width) {
+    const bool on_disk = offload_.gradients == tier::disk;
     std::size_t largest_slice = 0;
     std::size_t largest_message = 0;
     std::size_t block_bytes = 0;
@@ -218,41 +231,43 @@ class array_table {
     // However small the limit, a round of a reduction takes at least a block from each rank.
     const std::size_t ranks = places.world_size;
     const std::size_t blocks =
-        std::max<std::size_t>(job.options.reduce_buffer_bytes / ranks / block_bytes, 1);
-    rows_.push_back({array_role::received_gradients, tier::device,
-                     ranks > 1 ? ranks * std::min(largest_message, blocks * block_bytes) : 0});
-    rows_.push_back(
-        {array_role::staged_gradients, tier::device, on_disk ? sum_width * largest_slice : 0});
+        std::max<std::size_t>(options_.reduce_buffer_bytes / ranks / block_bytes, 1);
+    add_buffer(array_role::received_gradients,
+               ranks > 1 ? ranks * std::min(largest_message, blocks * block_bytes) : 0);
+    add_buffer(array_role::staged_gradients, on_disk ? sum_width * largest_slice : 0);
   }
 
   /// An offloaded update goes a chunk at a time, through rings of buffers in host memory.
   void add_update_rings() {
     owned_elements = places.held_before(segment::trained, states_held(), places.buckets());
     update_chunk =
-        round_up(std::min(std::max(owned_elements, block_size), offload().chunk_size), block_size);
-    if (offload().states == tier::disk) {
+        round_up(std::min(std::max(owned_elements, block_size), offload_.chunk_size), block_size);
+    if (offload_.states == tier::disk) {
+      // A chunk must start on an aligned byte of every file.
       const std::size_t granule = std::max({file_ring::granule_of({sizeof(bf16)}),
                                             file_ring::granule_of({job.bytes.master}),
                                             file_ring::granule_of(state_width(job.bytes))});
-      update_chunk = file_ring::chunk_size_for(owned_elements, offload().file_chunk_size, granule);
+      update_chunk = file_ring::chunk_size_for(owned_elements, offload_.file_chunk_size, granule);
       std::size_t chunk_bytes = 0;
       for (const array_spec& row : rows_) {
         const bool streamed = row.where == tier::disk && row.kind == segment::trained;
         chunk_bytes += streamed ? row.width.bytes_for(update_chunk) : 0;
       }
-      rows_.push_back({array_role::file_ring, tier::host,
-                       file_ring::footprint(owned_elements, update_chunk, chunk_bytes)});
+      add_buffer(array_role::file_ring,
+                 file_ring::footprint(owned_elements, update_chunk, chunk_bytes));
     }
-    if (job.on_gpu && offload().states != tier::device) {
+    if (job.on_gpu && offload_.states != tier::device) {
       const std::size_t ring = std::min(owned_elements, bus_ring_depth * update_chunk);
-      const bool downloads = offload().gradients == tier::device;
-      const bool uploads = offload().weights == tier::device && has_master(job.bytes);
-      rows_.push_back({array_role::download_ring, tier::host,
-                       downloads ? find(array_role::gradients)->width.bytes_for(ring) : 0});
-      rows_.push_back({array_role::upload_ring, tier::host, uploads ? job.bytes.weight * ring : 0});
+      const bool downloads = offload_.gradients == tier::device;
+      const bool uploads = offload_.weights == tier::device && has_master(job.bytes);
+      add_buffer(array_role::download_ring,
+                 downloads ? find(array_role::gradients)->width.bytes_for(ring) : 0);
+      add_buffer(array_role::upload_ring, uploads ? job.bytes.weight * ring : 0);
     }
   }
 
+  const zero_options& options_ = job.options;
+  const offload_options& offload_ = job.options.offload;
   std::vector<array_spec> rows_;
 };
 

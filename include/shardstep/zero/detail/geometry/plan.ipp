@@ -3,7 +3,6 @@
 // The plan is the sum of the table from which the engine allocates.
 
 #include <shardstep/zero/detail/geometry/array_table.hpp>
-#include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/plan.hpp>
 
 namespace shardstep {
@@ -12,7 +11,7 @@ SHARDSTEP_DETAIL_BODY memory_plan plan_memory(const layout& model, const job_sha
   detail::check_offload(job.options.offload, job.stage);
   const partition split(model, job.stage, 0, job.ranks,
                         detail::buckets_for(job.options, job.on_gpu));
-  return detail::array_table(placement_of(split), job, detail::stores::all).plan();
+  return detail::array_table(split, job, detail::stores::all).plan();
 }
 
 }  // namespace shardstep

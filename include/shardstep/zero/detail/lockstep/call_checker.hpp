@@ -14,11 +14,10 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/core/function_ref.hpp>
 #include <shardstep/zero/detail/lockstep/call_log.hpp>
-#include <shardstep/zero/detail/lockstep/failure_latch.hpp>
+#include <shardstep/zero/detail/lockstep/failure.hpp>
 
 namespace shardstep::detail {
 

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <utility>
 
 #include <shardstep/zero/detail/device/transfer_queue.hpp>
+#include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/lockstep/lockstep.hpp>
 
 namespace shardstep::detail {
@@ -18,8 +18,8 @@ enum class traffic_kind : std::uint8_t { weights, gradients };
 
 class checked_queue {
  public:
-  checked_queue(lockstep& ranks, std::unique_ptr<transfer_queue> queue)
-      : lockstep_(ranks), queue_(std::move(queue)) {}
+  checked_queue(lockstep& ranks, const engine_setup& setup, std::size_t events = 0)
+      : lockstep_(ranks), queue_(setup.device.make_queue(setup, events)) {}
 
   /// The queue itself, for whatever involves neither other ranks nor files.
   transfer_queue* operator->() const { return queue_.get(); }

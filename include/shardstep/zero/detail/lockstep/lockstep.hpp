@@ -13,7 +13,6 @@
 
 #include <shardstep/system/serial_worker.hpp>
 #include <shardstep/zero/detail/lockstep/call_checker.hpp>
-#include <shardstep/zero/detail/lockstep/shared_failure.hpp>
 #include <shardstep/zero/reports.hpp>
 
 namespace shardstep::detail {

@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <vector>
 
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/store/gradient_sums.hpp>
 #include <shardstep/zero/detail/store/leases.hpp>
 #include <shardstep/zero/unit_view.hpp>
@@ -17,20 +16,18 @@ namespace shardstep::detail {
 class gradient_store {
  public:
   /// The queue has an event for each lease, and each lease its own buffer.
-  gradient_store(const partition& split, const array_table& table, const storage_formats& formats,
-                 lockstep& ranks, const device_ops& device)
-      : queue(ranks,
-              device.make_queue(ranks.ranks(), table.job.options, table.gradient_buffers.count)),
-        sums(table, table.job.options.max_micro_batches > 1 ? format::fp32 : formats.gradient,
+  gradient_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
+      : queue(ranks, setup, table.gradient_buffers.count),
+        sums(table, setup.options.max_micro_batches > 1 ? format::fp32 : setup.formats.gradient,
              queue),
-        max_micro_batches(static_cast<std::size_t>(table.job.options.max_micro_batches)),
+        max_micro_batches(static_cast<std::size_t>(setup.options.max_micro_batches)),
         places_(table.places),
-        type_(formats.gradient),
+        type_(setup.formats.gradient),
         opens_in_place_(table.opens_in_place),
-        leases_(split, static_cast<std::size_t>(table.job.options.max_open_gradients),
-                table.gradient_buffers.count, table.job.options.overlap),
+        leases_(table.split, setup.options.max_open_gradients, table.spare_buffers,
+                setup.options.overlap),
         buffer_size_(table.gradient_buffers.size),
-        buffers_(queue->allocate(tier::device, table.find(array_role::open_gradients)->bytes)),
+        buffers_(queue->allocate(tier::device, table.bytes(array_role::open_gradients))),
         progress_(places_.model.units().size()) {}
 
   // These throw `usage_error`, and are not collective.
@@ -41,10 +38,11 @@ class gradient_store {
     }
   }
   void require_finishable() const {
-    if (const auto open = std::ranges::find(progress_, true, &unit_progress::awaits_reduce);
-        open != progress_.end()) {
-      fail("the gradients of '", places_.model.unit(unit_id(open - progress_.begin())).name,
-           "' were opened but not reduced; reduce them, or discard this step's gradients");
+    for (const unit_id unit : places_.model.units()) {
+      if (progress_[index_of(unit)].awaits_reduce) {
+        fail("the gradients of '", places_.model.unit(unit).name,
+             "' were opened but not reduced; reduce them, or discard this step's gradients");
+      }
     }
     if (!under_way()) {
       fail("no gradients were reduced since the last step; run a backward pass first");

@@ -22,8 +22,8 @@ class gradient_sums {
       : array(table, array_role::gradients, type, queue),
         places_(table.places),
         queue_(queue),
-        exchange_(places_, queue, table.find(array_role::received_gradients)->bytes),
-        staging_(queue->allocate(tier::device, table.find(array_role::staged_gradients)->bytes)),
+        exchange_(places_, queue, table.bytes(array_role::received_gradients)),
+        staging_(queue->allocate(tier::device, table.bytes(array_role::staged_gradients))),
         own_pieces_(array.on_disk() ? places_.buckets() : 1, empty_list()),
         norms_(places_.world_size),
         culprits_(places_.world_size) {
@@ -43,6 +43,9 @@ class gradient_sums {
   /// Takes one micro-batch's gradients of a unit. Returns whether the transfer stream reads them.
   [[nodiscard]] bool add(unit_id unit, any_span gradients, bool first) const {
     const std::size_t bucket = places_.bucket_of(unit);
+    if (gradients.bytes.empty()) {
+      return false;
+    }
     if (array.is_whole(bucket) && !array.on_disk()) {
       const any_span sum = typed(array.held(unit));
       if (gradients.bytes.data() != sum.bytes.data()) {
@@ -92,7 +95,7 @@ class gradient_sums {
   [[nodiscard]] squared_norm global_norm() {
     squared_norm mine;
     for (std::size_t batch = 0; batch < own_pieces_.size(); ++batch) {
-      if (array.on_disk()) {
+      if (array.on_disk() && !slice_of(batch).empty()) {
         array.load(slice_of(batch), staged(slice_of(batch)).bytes);
       }
       queue_.synchronize();

@@ -32,15 +32,16 @@ using lease_ptr = std::shared_ptr<lease>;
 /// A fixed set of leases, so that taking one allocates nothing.
 class lease_table {
  public:
-  /// At most `limit` of the `count` leases are held at once. With `take_turns` they are given out
-  /// in rotation, so that the buffer that is filled next is not the one that is still being sent.
-  lease_table(const partition& split, std::size_t limit, std::size_t count, bool take_turns)
-      : limit_(limit), take_turns_(take_turns) {
+  /// At most `limit` leases are held at once, and `spares` more stand by. With `take_turns`
+  /// they go in rotation, so that the buffer that is filled next is not one that is still being
+  /// sent.
+  lease_table(const partition& split, int limit, std::size_t spares = 0, bool take_turns = false)
+      : limit_(static_cast<std::size_t>(limit)), take_turns_(take_turns) {
     std::size_t most_tensors = 0;
     for (const unit_id unit : split.layout().units()) {
       most_tensors = std::max(most_tensors, split.layout().unit(unit).tensors.size());
     }
-    for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t i = 0; i < std::min(limit_ + spares, split.layout().units().size()); ++i) {
       leases_.push_back(
           std::make_shared<lease>(lease{split, i, {}, std::vector<std::byte*>(most_tensors)}));
     }

@@ -24,13 +24,15 @@ class prefetcher {
   /// Starts to gather a unit into a buffer.
   using fetcher = function_ref<void(unit_id, std::size_t buffer)>;
 
-  /// It remembers the first `gathers_per_step` gathers of a step. On a GPU, whose compute stream
-  /// may still be reading a released buffer, a fetch takes the buffer that has been idle longest.
-  prefetcher(const array_table& table, std::size_t gathers_per_step)
+  explicit prefetcher(const array_table& table)
       : places_(table.places),
         ahead_buffers_(table.prefetch_buffers),
-        take_turns_(table.job.on_gpu),
-        remembered_(ahead_buffers_.count > 0 ? gathers_per_step : 0) {
+        take_turns_(table.job.on_gpu) {
+    // Enough for forward, recomputation and backward, and for a unit or two more often.
+    const std::size_t gathers =
+        4 * places_.model.units().size() *
+        checked_count("max_micro_batches", table.job.options.max_micro_batches);
+    remembered_ = ahead_buffers_.count > 0 ? std::min(gathers, std::size_t{1} << 16U) : 0;
     std::size_t offset = 0;
     for (const buffer_set& set : {table.prefetch_buffers, table.handle_buffers}) {
       for (std::size_t i = 0; i < set.count; ++i, offset += set.size) {
@@ -151,8 +153,10 @@ class prefetcher {
 
   const placement& places_;
   buffer_set ahead_buffers_;
+  /// A GPU may still be reading a released buffer, so there a fetch takes the one idle longest.
   bool take_turns_;
-  std::size_t remembered_;
+  /// How many of a step's gathers are remembered.
+  std::size_t remembered_ = 0;
   std::vector<gather_buffer> buffers_;
   /// The buffers that were fetched ahead, in the order in which they will be claimed.
   std::vector<std::size_t> ahead_;

@@ -95,17 +95,10 @@ class shard_array {
 
   /// These queue a copy between a position in the file and the device's memory.
   void load(index_range position, std::span<std::byte> to) const {
-    if (!position.empty()) {
-      queue_.queue_file_work(
-          [=, this] { file_->copy_out(spec_.width.bytes_of(position), to, device_copy{&queue_}); });
-    }
+    queue_.queue_file_work([=, this] { read_file(position, to); });
   }
   void store(index_range position, std::span<const std::byte> from) const {
-    if (!position.empty()) {
-      queue_.queue_file_work([=, this] {
-        file_->copy_in(from, spec_.width.bytes_of(position), device_copy{&queue_});
-      });
-    }
+    queue_.queue_file_work([=, this] { write_file(position, from); });
   }
 
   /// Through the page cache a write can fail after it has returned. This is where that shows.
@@ -158,8 +151,7 @@ class shard_array {
     const auto from = bytes.subspan(spec_.width.bytes_for(mine.range.begin - target.range.begin),
                                     spec_.width.bytes_for(mine.range.size()));
     if (on_disk()) {
-      queue_.use_files(
-          [&] { file_->copy_in(from, spec_.width.bytes_of(position(mine)), host_copy); });
+      queue_.use_files([&] { write_file(position(mine), from); });
     } else {
       queue_->copy_now(from, bytes_at(mine));
     }
@@ -170,8 +162,7 @@ class shard_array {
     if (!on_disk()) {
       queue_->copy_now(bytes_at(source), to);
     } else if (!to.empty()) {
-      queue_.use_files(
-          [&] { file_->copy_out(spec_.width.bytes_of(position(source)), to, host_copy); });
+      queue_.use_files([&] { read_file(position(source), to); });
     }
   }
 
@@ -198,17 +189,15 @@ class shard_array {
   }
 
  private:
-  static void host_copy(std::span<const std::byte> from, std::span<std::byte> to) {
-    std::copy(from.begin(), from.end(), to.begin());
+  /// A file's window is reused as soon as a copy returns, so these wait for each one.
+  void read_file(index_range position, std::span<std::byte> to) const {
+    file_->copy_out(spec_.width.bytes_of(position), to,
+                    [&](auto... ends) { queue_->copy_now(ends...); });
   }
-
-  /// A file's window is reused as soon as the copy returns, so this waits for it.
-  struct device_copy {
-    const checked_queue* queue;
-    void operator()(std::span<const std::byte> from, std::span<std::byte> to) const {
-      (*queue)->copy_now(from, to);
-    }
-  };
+  void write_file(index_range position, std::span<const std::byte> from) const {
+    file_->copy_in(from, spec_.width.bytes_of(position),
+                   [&](auto... ends) { queue_->copy_now(ends...); });
+  }
 
   [[nodiscard]] std::span<std::byte> part_of(std::span<std::byte> array,
                                              index_range elements) const {

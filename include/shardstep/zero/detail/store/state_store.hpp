@@ -9,7 +9,6 @@
 #include <vector>
 
 #include <shardstep/core/float_environment.hpp>
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
 
 namespace shardstep::detail {
@@ -17,15 +16,14 @@ namespace shardstep::detail {
 /// Each state has an array of its own, except that moment blocks hold both states in one.
 class state_store {
  public:
-  state_store(const array_table& table, const storage_formats& formats, lockstep& ranks,
-              const device_ops& device)
-      : queue(ranks, device.make_queue(ranks.ranks(), table.job.options, 0)),
+  state_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
+      : queue(ranks, setup),
         places_(table.places),
         exchange_(places_, queue),
-        count_(formats.bytes.state_count),
-        in_blocks_(formats.state == format::moment_block) {
-    for (std::size_t k = 0; k < state_array_count(formats.bytes); ++k) {
-      arrays.emplace_back(table, array_role::state, formats.state, queue);
+        count_(setup.formats.bytes.state_count),
+        in_blocks_(setup.formats.state == format::moment_block) {
+    for (std::size_t k = 0; k < state_array_count(setup.formats.bytes); ++k) {
+      arrays.emplace_back(table, array_role::state, setup.formats.state, queue);
     }
   }
 

@@ -2,13 +2,11 @@
 
 // A rank's weights: how they are set, gathered for the caller, and published after an update.
 
-#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
 #include <shardstep/zero/detail/store/prefetcher.hpp>
 #include <shardstep/zero/detail/store/weight_arrays.hpp>
@@ -18,20 +16,14 @@ namespace shardstep::detail {
 class weight_store {
  public:
   /// The queue has an event for each gather buffer.
-  weight_store(const partition& split, const array_table& table, const storage_formats& formats,
-               lockstep& ranks, const device_ops& device)
-      : queue(ranks, device.make_queue(ranks.ranks(), table.job.options,
-                                       table.handle_buffers.count + table.prefetch_buffers.count)),
-        arrays(table, formats, queue),
+  weight_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
+      : queue(ranks, setup, table.handle_buffers.count + table.prefetch_buffers.count),
+        arrays(table, setup.formats, queue),
         places_(table.places),
         exchange_(places_, queue),
-        leases_(split, static_cast<std::size_t>(table.job.options.max_gathered_units),
-                std::min(static_cast<std::size_t>(table.job.options.max_gathered_units),
-                         places_.model.units().size()),
-                false),
-        prefetcher_(table, gathers_per_step(table.job.options)),
-        gather_buffers_(
-            queue->allocate(tier::device, table.find(array_role::gathered_units)->bytes)) {
+        leases_(table.split, setup.options.max_gathered_units),
+        prefetcher_(table),
+        gather_buffers_(queue->allocate(tier::device, table.bytes(array_role::gathered_units))) {
     for (const unit_id unit : places_.model.units()) {
       if (arrays.trained.offloaded() && places_.is_resident(unit) &&
           places_.gathered_size(unit) > 0) {
@@ -160,13 +152,6 @@ class weight_store {
   weight_arrays arrays;
 
  private:
-  /// Enough for forward, recomputation and backward, and for a unit or two more often.
-  [[nodiscard]] std::size_t gathers_per_step(const zero_options& options) const {
-    return std::min(4 * places_.model.units().size() *
-                        checked_count("max_micro_batches", options.max_micro_batches),
-                    std::size_t{1} << 16U);
-  }
-
   void prepare_to_write() {
     prefetcher_.forget();
     queue->wait(stream::transfer);

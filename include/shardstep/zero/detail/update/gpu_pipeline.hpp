@@ -17,7 +17,6 @@
 #include <utility>
 #include <vector>
 
-#include <shardstep/zero/detail/device/device_ops.hpp>
 #include <shardstep/zero/detail/update/owned_pieces.hpp>
 
 namespace shardstep::detail {
@@ -25,10 +24,10 @@ namespace shardstep::detail {
 class gpu_pipeline {
  public:
   /// Points the GPU's arrays in `chunks` at host memory, and notes the copies that this takes.
-  gpu_pipeline(const owned_pieces& owned, const array_table& table, communicator_ref ranks,
-               const device_ops& device, std::vector<piece_list>& chunks)
-      : downloads_(table, array_role::download_ring, ranks, device, chunks.size()),
-        uploads_(table, array_role::upload_ring, ranks, device, chunks.size()) {
+  gpu_pipeline(const owned_pieces& owned, const array_table& table, const engine_setup& setup,
+               std::vector<piece_list>& chunks)
+      : downloads_(table.bytes(array_role::download_ring), setup, chunks.size()),
+        uploads_(table.bytes(array_role::upload_ring), setup, chunks.size()) {
     const bool has_copy = table.find(array_role::host_weights) != nullptr;
     uploads_read_files_ = has_copy && owned.streams[step_array::host_copy].file != nullptr;
     for (std::size_t c = 0; c < chunks.size(); ++c) {
@@ -89,10 +88,9 @@ class gpu_pipeline {
 
   /// A stream with an event for each place in its ring, and the copies of each chunk.
   struct direction {
-    direction(const array_table& table, array_role role, communicator_ref ranks,
-              const device_ops& device, std::size_t chunks)
-        : queue(device.make_queue(ranks, table.job.options, bus_ring_depth)),
-          ring(queue->allocate(tier::host, table.find(role)->bytes)),
+    direction(std::size_t ring_bytes, const engine_setup& setup, std::size_t chunks)
+        : queue(setup.device.make_queue(setup, bus_ring_depth)),
+          ring(queue->allocate(tier::host, ring_bytes)),
           copies(chunks) {}
 
     void start(std::size_t chunk) const {

@@ -9,20 +9,25 @@
 #include <vector>
 
 #include <shardstep/detail/file/file_ring.hpp>
-#include <shardstep/zero/detail/store/shard_array.hpp>
+#include <shardstep/zero/detail/store/weight_arrays.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
-#include <shardstep/zero/partition.hpp>
 
 namespace shardstep::detail {
 
 class owned_pieces {
  public:
-  /// `arrays` has each `step_array`, or null for one that is absent.
-  owned_pieces(const partition& split, const array_table& table,
-               const std::vector<const shard_array*>& arrays)
+  owned_pieces(const array_table& table, const weight_arrays& weights, const shard_array& gradients,
+               const std::vector<shard_array>& states)
       : waves(table.places.waves().size()),
         elements_(table.owned_elements),
         chunk_size_(table.update_chunk) {
+    // Each `step_array`, or null for one that is absent.
+    std::vector<const shard_array*> arrays{&weights.trained, &gradients,
+                                           weights.master ? &*weights.master : nullptr,
+                                           weights.host_copy ? &*weights.host_copy : nullptr};
+    for (const shard_array& state : states) {
+      arrays.push_back(&state);
+    }
     for (const shard_array* array : arrays) {
       const bool in_file = array != nullptr && array->file() != nullptr;
       streams.push_back({in_file ? &array->file()->file() : nullptr,
@@ -31,13 +36,11 @@ class owned_pieces {
     streams[step_array::working].is_read = !has_master(table.job.bytes);
     streams[step_array::gradient].is_written = false;
 
-    const residency held =
-        split.stage().shards_states() ? residency::own_slices : residency::everything;
-    for (const piece& mine : split.owned_pieces()) {
-      const tensor_spec& spec = split.layout().tensor(mine.tensor);
+    for (const piece& mine : table.split.owned_pieces()) {
+      const tensor_spec& spec = table.places.model.tensor(mine.tensor);
       piece_memory memory{{spec.lr_factor, spec.decay_factor},
                           {spec.rounding_id(), mine.range.begin},
-                          table.places.position_in(held, mine),
+                          table.places.position_in(table.states_held(), mine),
                           {}};
       for (const shard_array* array : arrays) {
         const bool in_memory = array != nullptr && !array->on_disk();

@@ -18,17 +18,17 @@ namespace shardstep::detail {
 class updater {
  public:
   /// `queue` is the states', and lends its memory.
-  updater(const owned_pieces& owned, const array_table& table, const rule_ops& rule,
-          const checked_queue& queue, communicator_ref ranks, const device_ops& device)
+  updater(const owned_pieces& owned, const array_table& table, const engine_setup& setup,
+          const rule_ops& rule, const checked_queue& queue)
       : queue_(queue),
-        ring_(owned.make_ring(table.job.options.offload.io_uring, queue->memory(tier::host))) {
-    const zero_options& options = table.job.options;
-    step_site site{options.max_micro_batches > 1, ranks.ranks_in_process(),
+        ring_(owned.make_ring(setup.options.offload.io_uring, queue->memory(tier::host))) {
+    const zero_options& options = setup.options;
+    step_site site{options.max_micro_batches > 1, setup.ranks.ranks_in_process(),
                    queue->memory(tier::device)};
-    by_chunk_ = is_offloaded(options.offload.states, device.is_gpu());
+    by_chunk_ = is_offloaded(options.offload.states, setup.on_gpu());
     std::vector<piece_list> parts = by_chunk_ ? owned.chunks(ring_) : owned.waves;
-    if (by_chunk_ && device.is_gpu()) {
-      pipeline_.emplace(owned, table, ranks, device, parts);
+    if (by_chunk_ && setup.on_gpu()) {
+      pipeline_.emplace(owned, table, setup, parts);
       site.host_threads = options.offload.threads;
     }
     for (const piece_list& pieces : parts) {
