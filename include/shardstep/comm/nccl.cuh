@@ -137,7 +137,7 @@ class nccl_communicator final : public detail::nccl_session {
       check_progress({});
     } catch (const error& failure) {
       abort(failure.what());
-      if (!detail::comes_to_rest(stream_.get(), detail::abort_patience)) {
+      if (!detail::drains_within(stream_.get(), detail::abort_patience)) {
         on_host_.abandon();
         on_device_.abandon();
         detail::report_abandoned_memory();

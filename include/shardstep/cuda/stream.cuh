@@ -96,7 +96,7 @@ inline bool is_done(cudaError_t query) {
 
 /// Whether nothing is running on `stream` any more, after waiting up to `patience` for that. A
 /// stream that failed runs nothing.
-inline bool comes_to_rest(cudaStream_t stream, std::chrono::duration<double> patience) noexcept {
+inline bool drains_within(cudaStream_t stream, std::chrono::duration<double> patience) noexcept {
   bool at_rest = false;
   bool out_of_time = false;
   poll([&] { return (at_rest = cudaStreamQuery(stream) != cudaErrorNotReady) || out_of_time; },

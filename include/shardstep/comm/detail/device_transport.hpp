@@ -12,11 +12,6 @@ namespace shardstep::detail {
 /// `stream`, a cudaStream_t: the buffers are in use until that stream has passed them.
 class device_transport {
  public:
-  device_transport() = default;
-  device_transport(const device_transport&) = delete;
-  device_transport(device_transport&&) = delete;
-  device_transport& operator=(const device_transport&) = delete;
-  device_transport& operator=(device_transport&&) = delete;
   virtual ~device_transport() = default;
 
   virtual void queue_all_gather(std::span<const std::byte> mine, std::span<std::byte> all,

@@ -178,9 +178,7 @@ class checkpoint_draft {
   }
 
   checkpoint_draft(const checkpoint_draft&) = delete;
-  checkpoint_draft(checkpoint_draft&&) = delete;
   checkpoint_draft& operator=(const checkpoint_draft&) = delete;
-  checkpoint_draft& operator=(checkpoint_draft&&) = delete;
   ~checkpoint_draft() {
     tidy_up([&] { remove_checkpoint(draft_of(path_)); });
     flock(lock_.get(), LOCK_UN);  // A child that was forked meanwhile shares the descriptor.

@@ -84,7 +84,7 @@ class transfer_stream {
       wait();
       wait_until([&] { return cudaStreamQuery(compute_); });
     } catch (const error&) {
-      stuck_ = !comes_to_rest(get(), abort_patience) || !comes_to_rest(compute_, abort_patience);
+      stuck_ = !drains_within(get(), abort_patience) || !drains_within(compute_, abort_patience);
     }
     if (stuck_) {
       report_abandoned_memory();

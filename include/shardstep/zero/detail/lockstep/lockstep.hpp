@@ -109,10 +109,6 @@ class lockstep {
   /// Collective, inside a blocking call. Runs `work`, which uses `ranks()` on this thread.
   void communicate(function_ref<void()> work) {
     check_files();
-    if (alone()) {
-      work();
-      return;
-    }
     timed([&] {
       drain_worker();
       checker_.guard(log_.summarize().latest, work);

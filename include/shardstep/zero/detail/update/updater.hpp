@@ -51,20 +51,18 @@ class updater {
  private:
   void apply_to_chunks(const step_context& context) {
     const auto update = [&](std::size_t chunk) {
-      if (pipeline_) {
-        pipeline_->pass_through(chunk, [&] { steps_[chunk]->run(context); });
-      } else {
-        steps_[chunk]->run(context);
-      }
+      const auto run = [&] { steps_[chunk]->run(context); };
+      pipeline_ ? pipeline_->pass_through(chunk, run) : run();
     };
     if (pipeline_) {
       pipeline_->start();
     }
     if (ring_) {
       queue_.use_files([&] { ring_->pass(update); });
-    }
-    for (std::size_t chunk = 0; !ring_ && chunk < steps_.size(); ++chunk) {
-      update(chunk);
+    } else {
+      for (std::size_t chunk = 0; chunk < steps_.size(); ++chunk) {
+        update(chunk);
+      }
     }
     if (pipeline_) {
       pipeline_->finish();
