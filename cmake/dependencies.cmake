@@ -1,4 +1,4 @@
-# shardstep_require(<xsimd|nlohmann_json|xxHash|Eigen3|Catch2|benchmark>)
+# shardstep_require(<xsimd|nlohmann_json|xxHash|Eigen3|CLI11|Catch2|benchmark>)
 #
 # Makes a dependency's usual target visible in the current directory. It takes the first of:
 #   1. the target, if it already exists
@@ -44,6 +44,12 @@ macro(_shardstep_describe name)
     set(url https://gitlab.com/libeigen/eigen/-/archive/5.0.1/eigen-5.0.1.tar.gz)
     set(sha256 e9c326dc8c05cd1e044c71f30f1b2e34a6161a3b6ecf445d56b53ff1669e3dec)
     set(include_dir .)
+  elseif("${name}" STREQUAL "CLI11")
+    set(target CLI11::CLI11)
+    set(debian_package libcli11-dev)
+    set(url https://github.com/CLIUtils/CLI11/archive/v2.7.2.tar.gz)
+    set(sha256 46eef3101da70852ec7af026e09d485ccee81813331c8c6052d39344443b83da)
+    set(include_dir include)
   elseif("${name}" STREQUAL "Catch2")
     set(target Catch2::Catch2)
     set(debian_package catch2)
@@ -59,7 +65,7 @@ macro(_shardstep_describe name)
     set(BENCHMARK_ENABLE_WERROR OFF)
   else()
     message(FATAL_ERROR "shardstep_require: unknown dependency '${name}'; "
-      "use xsimd, nlohmann_json, xxHash, Eigen3, Catch2 or benchmark")
+      "use xsimd, nlohmann_json, xxHash, Eigen3, CLI11, Catch2 or benchmark")
   endif()
   string(TOUPPER "SHARDSTEP_${name}" prefix)
   if(${prefix}_URL)

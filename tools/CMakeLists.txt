@@ -1,8 +1,10 @@
-# Flag parsing, which the examples share.
+# Flag parsing, which the examples share. Optimising CLI11 would only slow the build.
+shardstep_require(CLI11)
 add_library(shardstep_flags STATIC flags/flags.cpp)
 target_compile_features(shardstep_flags PUBLIC cxx_std_20)
 target_include_directories(shardstep_flags PUBLIC flags PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(shardstep_flags PRIVATE shardstep_warnings)
+target_link_libraries(shardstep_flags PRIVATE CLI11::CLI11 shardstep_warnings)
+target_compile_options(shardstep_flags PRIVATE -O0)
 
 # It links neither kernels nor CUDA, so it runs anywhere, and looks for a GPU when it starts.
 add_executable(shardstep-plan

@@ -43,8 +43,9 @@ settings parse_settings(std::span<const std::string_view> arguments) {
 
 std::string usage() {
   settings defaults;
-  return "Trains a small perceptron in bf16, with one process for each GPU.\n\n" +
-         describe_flags(flags_for(defaults));
+  return describe_flags("train_cuda",
+                        "Trains a small perceptron in bf16, with one process for each GPU.",
+                        flags_for(defaults));
 }
 
 }  // namespace train_cuda

@@ -94,9 +94,9 @@ settings with_ranks(settings run, std::optional<int> processes) {
 
 std::string help_text() {
   settings defaults = with_ranks({}, std::nullopt);
-  return "Usage: train_gpt [--flag VALUE | --flag=VALUE]...\n"
-         "Trains a byte-level GPT-2, or fine-tunes a real one. Defaults are in brackets.\n\n" +
-         describe_flags(flags_of(defaults)) + "  --help              show this text\n";
+  return describe_flags(
+      "train_gpt", "Trains a byte-level GPT-2, or fine-tunes a real one. Defaults are in brackets.",
+      flags_of(defaults));
 }
 
 }  // namespace train_gpt

@@ -40,6 +40,9 @@ holds 0 '.model_state_bytes / 1e9 | round == 12' --parameters 1B --optimizer lio
 holds 0 '.model_state_bytes / 1e9 | round == 18' --parameters 1B --accumulate 2 --host-memory 1TB
 holds 0 '.tiers.host.weights / 1e9 | round == 4' --parameters 1B --precision fp32 --host-memory 1TB
 
+# Numbers are decimal, and the last of a repeated flag counts.
+holds 0 '.ranks == 10' --parameters 1M --ranks 3 --ranks=010 --host-memory 1TB
+
 # Each rank fits the host, but two do not.
 pair=(--parameters 1B --ranks 2 --zero 1 --host-memory '15 GB')
 holds 0 .fits "${pair[@]}" --ranks-per-host 1
@@ -135,7 +138,7 @@ says 2 "--parameters: '7 GB' is not a count" --parameters '7 GB'
 says 2 "--parameters: '1e30' is out of range" --parameters 1e30
 says 2 "--parameters needs a count from 1" --parameters 0
 says 2 "--host-memory: 'lots' is not a size" --host-memory lots
-says 2 'did you mean --zero?' --zeor 2
+says 2 "unknown flag '--zeor'; --help lists the flags" --zeor 2
 says 2 '--json takes no value' --json=yes
 says 2 'more than --ranks 1' --ranks 1 --ranks-per-host 2
 says 2 'it is a file' --parameters 1M --offload nvme --offload-dir "$program"

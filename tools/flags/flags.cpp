@@ -4,34 +4,44 @@
 #include <cstddef>
 #include <sstream>
 
-#include <shardstep/core/spelling.hpp>
+#include <CLI/CLI.hpp>
+
 #include <shardstep/storage/precision_id.hpp>
 #include <shardstep/system/sizes.hpp>
 
 namespace cli {
 namespace {
 
-const flag& find_flag(std::span<const flag> flags, std::string_view name) {
-  const auto distance = [name](const flag& known) {
-    return shardstep::detail::edit_distance(name, known.name);
+/// Stores the `text` that CLI11 found for a flag. CLI11 takes the next argument as a value even if
+/// it is another flag, and accepts `--json=true`; a look at the `arguments` refuses both.
+void assign(const flag& known, const std::string& text,
+            std::span<const std::string_view> arguments) {
+  const auto was_typed = [&](const std::string& start) {
+    return std::ranges::any_of(arguments, [&](auto word) { return word.starts_with(start); });
   };
-  const flag& nearest = *std::ranges::min_element(flags, {}, distance);
-  if (nearest.name == name) {
-    return nearest;
+  const std::string needs = known.name + " needs " + known.value.expected;
+  if (known.value.placeholder.empty() && was_typed(known.name + "=")) {
+    throw flag_error(known.name + " takes no value");
   }
-  const bool is_close = shardstep::detail::looks_like(name, nearest.name);
-  throw flag_error((name.starts_with('-') ? "unknown flag '" : "unexpected argument '") +
-                   std::string(name) + "'; " +
-                   (is_close ? "did you mean " + nearest.name + "?" : "--help lists the flags"));
-}
-
-bool accepts(const flag& known, std::string_view text) {
+  if (text.starts_with("--") && !was_typed(known.name + "=" + text)) {
+    throw flag_error(needs + ", but has no value");
+  }
   try {
-    return known.value.assign(text);
+    if (!known.value.assign(text)) {
+      throw flag_error(needs + ", not '" + text + "'");
+    }
   } catch (const shardstep::usage_error& refusal) {
     const std::string_view why = refusal.what();
     throw flag_error(known.name + std::string(why.substr(why.find(':'))));
   }
+}
+
+CLI::Option* add_to(CLI::App& app, const flag& known) {
+  const auto& [name, value, help] = known;
+  const std::string text = value.initial.empty() ? help : help + " [" + value.initial + "]";
+  return value.placeholder.empty()
+             ? app.add_flag(name, text)
+             : app.add_option(name, CLI::callback_t{}, text)->type_name(value.placeholder);
 }
 
 std::string to_text(double value) {
@@ -124,45 +134,45 @@ flag_value precision(std::string& target) {
 
 flag_names parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments) {
   flag_names given;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const std::size_t equals = arguments[i].find('=');
-    const flag& found = find_flag(flags, arguments[i].substr(0, equals));
-    const std::string needs = found.name + " needs " + found.value.expected;
+  CLI::App app;
+  app.set_help_flag();  // The programs look for --help first, so that it wins over any bad flag.
+  app.allow_extras();
+  for (const flag& known : flags) {
+    add_to(app, known)->take_all()->each([&](const std::string& text) {
+      assign(known, text, arguments);
+      given.insert(known.name);
+    });
+  }
 
-    std::string_view text;
-    if (found.value.placeholder.empty()) {
-      if (equals != std::string_view::npos) {
-        throw flag_error(found.name + " takes no value");
-      }
-    } else if (equals != std::string_view::npos) {
-      text = arguments[i].substr(equals + 1);
-    } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
-      text = arguments[++i];
-    } else {
-      throw flag_error(needs + ", but has no value");
+  // CLI11 wants the arguments last first. The closing "--" stands in for a missing last value.
+  std::vector<std::string> reversed{"--"};
+  for (auto word = arguments.rbegin(); word != arguments.rend(); ++word) {
+    if (word->starts_with("--") && word->find('=') == word->size() - 1) {
+      reversed.emplace_back();  // Otherwise `--log=` would take the argument after it.
     }
-    if (!accepts(found, text)) {
-      throw flag_error(needs + ", not '" + std::string(text) + "'");
-    }
-    given.insert(found.name);
+    reversed.emplace_back(*word);
+  }
+  try {
+    app.parse(reversed);
+  } catch (const CLI::ParseError& error) {
+    throw flag_error(error.what());
+  }
+  if (const std::vector<std::string> unknown = app.remaining(); unknown.size() > 1) {
+    const std::string name = unknown[0].substr(0, unknown[0].find('='));
+    throw flag_error((name.starts_with('-') ? "unknown flag '" : "unexpected argument '") + name +
+                     "'; --help lists the flags");
   }
   return given;
 }
 
-std::string describe_flags(std::span<const flag> flags) {
-  constexpr std::size_t help_column = 22;
-  std::string text;
-  for (const auto& [name, value, help] : flags) {
-    const std::size_t start = text.size();
-    text.append("  ").append(name).append(" ").append(value.placeholder);
-    if (const std::size_t used = text.size() - start; used + 2 <= help_column) {
-      text.append(help_column - used, ' ');
-    } else {
-      text.append("\n").append(help_column, ' ');
-    }
-    text.append(help).append(value.initial.empty() ? "\n" : " [" + value.initial + "]\n");
+std::string describe_flags(const std::string& program, const std::string& purpose,
+                           std::span<const flag> flags) {
+  CLI::App app(purpose, program);
+  app.set_help_flag("--help", "show this text");
+  for (const flag& known : flags) {
+    add_to(app, known);
   }
-  return text;
+  return app.help();
 }
 
 }  // namespace cli

@@ -1,4 +1,5 @@
-// Command-line flags as a table, from which both the parser and the help text are made.
+// The programs' command lines. A program lists its flags in a table, and CLI11 parses them and
+// writes the help. CLI11 is slow to compile, so only flags.cpp includes it.
 #pragma once
 
 #include <charconv>
@@ -37,6 +38,7 @@ struct flag {
   std::string help;
 };
 
+/// Numbers are decimal. CLI11's own conversion would read 010 as 8, and -1 as 2^64 - 1.
 template <std::integral T>
 flag_value whole_number(T& target, std::type_identity_t<T> least, std::type_identity_t<T> most) {
   return {
@@ -70,6 +72,8 @@ using flag_names = std::set<std::string, std::less<>>;
 /// Throws flag_error, naming the argument, for anything else. Returns the flags that were given.
 flag_names parse_flags(std::span<const flag> flags, std::span<const std::string_view> arguments);
 
-std::string describe_flags(std::span<const flag> flags);
+/// The text for `--help`.
+std::string describe_flags(const std::string& program, const std::string& purpose,
+                           std::span<const flag> flags);
 
 }  // namespace cli

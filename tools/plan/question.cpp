@@ -139,9 +139,9 @@ question parse_question(std::span<const std::string_view> arguments) {
 
 std::string help_text() {
   question defaults;
-  return "Usage: shardstep-plan [--parameters N] [--flag VALUE]...\n"
-         "Says what runs here, and whether a job fits. Exits with 1 if it does not.\n\n" +
-         describe_flags(flags_of(defaults)) + "  --help              show this text\n";
+  return describe_flags("shardstep-plan",
+                        "Says what runs here, and whether a job fits. Exits with 1 if it does not.",
+                        flags_of(defaults));
 }
 
 scenario scenario_of(const question& asked, const gpu_survey& here) {
