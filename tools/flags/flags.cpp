@@ -144,16 +144,17 @@ flag_names parse_flags(std::span<const flag> flags, std::span<const std::string_
     });
   }
 
-  // CLI11 wants the arguments last first. The closing "--" stands in for a missing last value.
-  std::vector<std::string> reversed{"--"};
-  for (auto word = arguments.rbegin(); word != arguments.rend(); ++word) {
-    if (word->starts_with("--") && word->find('=') == word->size() - 1) {
-      reversed.emplace_back();  // Otherwise `--log=` would take the argument after it.
+  std::vector<std::string> words;
+  for (const std::string_view word : arguments) {
+    words.emplace_back(word);
+    if (word.starts_with("--") && word.find('=') == word.size() - 1) {
+      words.emplace_back();  // Otherwise `--log=` would take the argument after it.
     }
-    reversed.emplace_back(*word);
   }
+  words.emplace_back("--");     // It stands in for a missing last value, or is left over.
+  std::ranges::reverse(words);  // CLI11 takes them from the back.
   try {
-    app.parse(reversed);
+    app.parse(words);
   } catch (const CLI::ParseError& error) {
     throw flag_error(error.what());
   }

@@ -64,7 +64,8 @@ class mpi_communicator {
   void abort(std::string_view reason);
 
  private:
-  friend void detail::run_on_mpi(detail::function_ref<void(mpi_communicator&)>, mpi_options);
+  friend void detail::run_on_mpi(detail::function_ref<void(mpi_communicator&)> work,
+                                 mpi_options options);
   friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) { return *ranks.worker_; }
 
   std::shared_ptr<detail::mpi_session> session_;

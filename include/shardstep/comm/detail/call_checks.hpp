@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <shardstep/core/error.hpp>
 
@@ -55,7 +56,7 @@ inline call_signature check_all_to_all(std::size_t ranks, std::span<const std::b
 }
 
 inline call_signature check_broadcast(std::size_t ranks, std::span<std::byte> bytes, int root) {
-  if (root < 0 || root >= static_cast<int>(ranks)) {
+  if (root < 0 || std::cmp_greater_equal(root, ranks)) {
     fail("cannot broadcast from rank ", root, " of ", ranks);
   }
   return {"broadcast", bytes.size(), static_cast<std::size_t>(root)};
