@@ -1,13 +1,19 @@
-# The manual's snippets that no example has. They are compiled, by CI's `docs` stage, and not run.
-add_library(doc_snippets OBJECT EXCLUDE_FROM_ALL steps.cpp zero.cpp)
-target_link_libraries(doc_snippets PRIVATE shardstep::io shardstep_warnings)
+# Runs the manual's snippets that no example has. scripts/check_docs.py keeps the manual equal to them.
+shardstep_add_test(docs_test SOURCES steps.cpp zero.cpp LIBRARIES shardstep_kernels shardstep::io)
 
-if(TARGET shardstep::mpi)
-  target_sources(doc_snippets PRIVATE mpi.cpp)
-  target_link_libraries(doc_snippets PRIVATE shardstep::mpi)
-endif()
 if(TARGET shardstep_cuda_stand_in AND SHARDSTEP_NCCL_HEADERS)
-  target_sources(doc_snippets PRIVATE cuda.cpp)
-  target_include_directories(doc_snippets SYSTEM PRIVATE ${SHARDSTEP_NCCL_HEADERS})
-  target_link_libraries(doc_snippets PRIVATE shardstep_cuda_stand_in)
+  target_sources(docs_test PRIVATE cuda.cpp)
+  target_link_libraries(docs_test PRIVATE shardstep_test_on_stand_in)
+else()
+  shardstep_skip_test(docs_test.cuda "it needs the CUDA and NCCL headers and a native Linux build")
+endif()
+
+if(mpi_local)
+  add_executable(docs_mpi mpi.cpp)
+  target_link_libraries(docs_mpi PRIVATE shardstep_kernels shardstep::mpi shardstep_warnings)
+  add_test(NAME docs_test.mpi COMMAND ${mpi_local} shm 3 $<TARGET_FILE:docs_mpi>)
+  # Open MPI frees little of what it allocates.
+  set_tests_properties(docs_test.mpi PROPERTIES TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+else()
+  shardstep_skip_test(docs_test.mpi "it needs Open MPI")
 endif()

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <cstring>
-#include <map>
 #include <memory_resource>
 #include <new>
 
@@ -19,13 +17,6 @@ class counting_resource final : public std::pmr::memory_resource {
   [[nodiscard]] std::size_t peak() const { return peak_; }
   [[nodiscard]] std::size_t requests() const { return requests_; }
 
-  /// Whether `address` is in a block that was not given back.
-  [[nodiscard]] bool holds(const void* address) const {
-    return std::ranges::any_of(blocks_, [&](const auto& block) {
-      return reinterpret_cast<std::uintptr_t>(address) - block.first < block.second;
-    });
-  }
-
  private:
   void* do_allocate(std::size_t bytes, std::size_t alignment) override {
     ++requests_;
@@ -33,14 +24,12 @@ class counting_resource final : public std::pmr::memory_resource {
       throw std::bad_alloc();
     }
     void* block = std::pmr::new_delete_resource()->allocate(bytes, alignment);
-    blocks_[reinterpret_cast<std::uintptr_t>(block)] = bytes;
     in_use_ += bytes;
     peak_ = std::max(peak_, in_use_);
     return std::memset(block, 0xff, bytes);  // NaN in every format
   }
 
   void do_deallocate(void* block, std::size_t bytes, std::size_t alignment) override {
-    blocks_.erase(reinterpret_cast<std::uintptr_t>(block));
     in_use_ -= bytes;
     std::pmr::new_delete_resource()->deallocate(block, bytes, alignment);
   }
@@ -53,7 +42,6 @@ class counting_resource final : public std::pmr::memory_resource {
   std::size_t in_use_ = 0;
   std::size_t peak_ = 0;
   std::size_t requests_ = 0;
-  std::map<std::uintptr_t, std::size_t> blocks_;
 };
 
 }  // namespace test

@@ -2,7 +2,6 @@
 #include <limits>
 #include <stdexcept>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -53,10 +52,22 @@ void check_range(double Rule::* member, const std::string& name) {
 
 }  // namespace
 
-TEST_CASE("errors can be caught as std::runtime_error") {
-  STATIC_REQUIRE(std::is_convertible_v<ss::usage_error*, ss::error*>);
-  STATIC_REQUIRE(std::is_convertible_v<ss::resource_error*, ss::error*>);
-  STATIC_REQUIRE(std::is_convertible_v<ss::error*, std::runtime_error*>);
+TEST_CASE("a refused step can be caught as ss::error or std::runtime_error, with its message") {
+  test::tensor tensor = test::random_tensor({ss::lion{}}, 40);
+  const auto with_bad_rate = [&] { test::step({}, ss::lion{.lr = -1}, {.step = 1}, tensor); };
+  CHECK_THAT(test::refusal<ss::error>(with_bad_rate), test::contains("lr = -1"));
+  CHECK_THAT(test::refusal<std::runtime_error>(with_bad_rate), test::contains("lr = -1"));
+
+  // No CPU has both.
+  const ss::isa_id absent =
+      test::device::can_run(ss::isa_id::neon) ? ss::isa_id::avx2 : ss::isa_id::neon;
+  const auto on_absent_isa = [&] {
+    test::step({.force_isa = absent}, ss::lion{}, {.step = 1}, tensor);
+  };
+  const std::string message = test::refusal<ss::resource_error>(on_absent_isa);
+  CHECK_THAT(message, test::contains(std::string{ss::name_of(absent)}));
+  CHECK(test::refusal<ss::error>(on_absent_isa) == message);
+  CHECK(test::refusal<std::runtime_error>(on_absent_isa) == message);
 }
 
 TEMPLATE_TEST_CASE("each of Adam's hyperparameters is checked", "", ss::adam, ss::adamw) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "memory/counting_resource.hpp"
@@ -99,33 +101,47 @@ TEST_CASE("an optimizer can be moved in the middle of a step, with handles open"
   job run = job_at(GENERATE(0, 1, 2, 3), 2, ss::precision_id::mixed_bf16);
   run.how.type = GENERATE(spelling::any, spelling::static_stage);
   CAPTURE(name_of(run), run.how.type);
-  const outcome expected = train(run);
-  const auto differences = on_ranks(2, [&](ss::communicator_ref ranks) {
-    trainer self(run, ranks);
+  job one_step = run;
+  one_step.micro_batches = {1};
+  const tensors after_one_step = train(one_step).working;
+
+  // Trains with "block" gathered and its gradients open while `interrupt` runs in the second step.
+  const auto train_around = [&](trainer& self, const std::function<void()>& interrupt) {
     self.iterate();
     self.backward(self.unit("head"));
     const handle weights = self->gather(self.unit("block"));
     const handle gradients = self->gradients(self.unit("block"));
-    self.held = self->move_out();
+    interrupt();
     self.fill(gradients);
-
-    if (run.how.type == spelling::any) {
-      auto other = make_optimizer(run.how, ranks);
-      other->move_from(*self.held);
-      self.held = std::move(other);
-    }
     self->reduce(gradients);
+    if (const ss::tensor_id w = self.tensor("w");
+        weights->values(w) != after_one_step[ss::index_of(w)]) {
+      throw std::runtime_error("the open handle has other weights");
+    }
     weights->release();
     self.backward(self.unit("embedding"));
     self.step();
-    outcome seen = self.finish();
-    seen.gathered_hash = expected.gathered_hash;  // "block" was once gathered outside `backward`.
-    return difference(seen, expected);
+    return self.finish();
+  };
+  const outcome expected = train(run, [&](trainer& self) { return train_around(self, [] {}); });
+  CHECK(difference(expected.weights, train(run).weights) == none);
+
+  const auto differences = on_ranks(2, [&](ss::communicator_ref ranks) {
+    trainer self(run, ranks);
+    const auto move_it = [&] {
+      self.held = self->move_out();
+      if (run.how.type == spelling::any) {
+        auto other = make_optimizer(run.how, ranks);
+        other->move_from(*self.held);
+        self.held = std::move(other);
+      }
+    };
+    return difference(train_around(self, move_it), expected);
   });
   CHECK(differences == std::vector<std::string>(2, std::string{none}));
 }
 
-TEST_CASE("a handle that outlives its optimizer never gives out freed memory") {
+TEST_CASE("a handle that outlives its optimizer throws instead of giving out freed memory") {
   counting_resource memory;
   job run = job_at(3, 1);
   run.how.options.memory = &memory;
@@ -136,10 +152,8 @@ TEST_CASE("a handle that outlives its optimizer never gives out freed memory") {
   self.held.reset();
 
   for (unit_handle* orphan : {weights.get(), gradients.get()}) {
-    const void* address = nullptr;
-    const std::string error = error_of([&] { address = orphan->address(self.tensor("wte")); });
-    CAPTURE(error);
-    CHECK((error.starts_with("usage_error") || memory.holds(address)));
+    CHECK_THAT(error_of([&] { static_cast<void>(orphan->address(self.tensor("wte"))); }),
+               contains("usage_error: shardstep: this handle has outlived its optimizer"));
   }
   CHECK_THAT(error_of([&] { trainer(job_at(3, 1), alone)->reduce(gradients); }),
              contains("usage_error"));

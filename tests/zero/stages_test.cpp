@@ -107,6 +107,29 @@ TEST_CASE("random layouts, world sizes, options and micro-batches follow the ref
   check_every_stage(random_job(seed));
 }
 
+TEST_CASE("32 ranks follow the reference, with empty slices and reductions of one block a round") {
+  // Once with every unit sharded, and once with accumulation and the small units resident.
+  const bool with_resident_units = GENERATE(false, true);
+  job run =
+      job_at(0, 32, with_resident_units ? ss::precision_id::mixed_bf16 : ss::precision_id::fp32);
+  run.how.layout = {};
+  run.how.layout.add_unit(
+      "tiny", {{.name = "three", .shape = {3}}, {.name = "ice", .shape = {300}, .frozen = true}});
+  run.how.layout.add_unit("wide", {{.name = "wide", .shape = {(64 * ss::block_size) - 100}}});
+  ss::zero_options& options = run.how.options;
+  options.max_grad_norm = 1;
+  options.reduce_buffer_bytes = 1;  // This is raised to one block from each rank.
+  options.max_micro_batches = with_resident_units ? 2 : 1;
+  options.buckets.largest_resident_unit = with_resident_units ? 1024 : 0;
+  run.micro_batches = {options.max_micro_batches, 1};
+
+  // The last rank owns nothing of the tiny unit, and its slice of the other takes two rounds.
+  const ss::partition last(run.how.layout, ss::zero<3>{}, 31, 32, options.buckets);
+  REQUIRE(last.owned_pieces().size() == 1);
+  REQUIRE(last.owned_pieces()[0].range.size() == (2 * ss::block_size) - 100);
+  check_every_stage(run);
+}
+
 TEST_CASE("the thread count does not change the bits") {
   const int ranks = GENERATE(1, 2, 3, 5);
   job run = job_at(0, ranks, all_precisions[static_cast<std::size_t>(ranks) % 3]);
