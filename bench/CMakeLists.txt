@@ -29,9 +29,9 @@ target_link_libraries(peer_bridge PRIVATE shardstep_step_kernels shardstep_warni
 set_target_properties(peer_bridge PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
-# `run --compile-time` times this file by itself; building it here keeps it from rotting.
-add_library(bench_one_step OBJECT one_step.cpp)
-target_link_libraries(bench_one_step PRIVATE shardstep_kernels shardstep_warnings)
+# `run --compile-time` times these files by themselves; building them here keeps them from rotting.
+add_library(bench_one_step OBJECT one_step.cpp one_trainer.cpp)
+target_link_libraries(bench_one_step PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
 
 add_executable(memory_benchmark memory/main.cpp)
 target_link_libraries(memory_benchmark PRIVATE shardstep_kernels shardstep_warnings)

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include <shardstep/shardstep.hpp>
+#include <shardstep/steps.hpp>
 
 namespace ss = shardstep;
 

@@ -10,7 +10,7 @@ endif()
 
 if(mpi_local)
   add_executable(docs_mpi mpi.cpp)
-  target_link_libraries(docs_mpi PRIVATE shardstep_kernels shardstep::mpi shardstep_warnings)
+  target_link_libraries(docs_mpi PRIVATE shardstep_kernels shardstep_mpi_ranks shardstep_warnings)
   add_test(NAME docs_test.mpi COMMAND ${mpi_local} shm 3 $<TARGET_FILE:docs_mpi>)
   # Open MPI frees little of what it allocates.
   set_tests_properties(docs_test.mpi PROPERTIES TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)

@@ -1,7 +1,10 @@
 shardstep_add_test_library(shardstep_test_io STATIC
   SOURCES calls.cpp LIBRARIES shardstep_test_zero shardstep::io)
 shardstep_add_test_library(shardstep_test_checkpoints OBJECT
-  SOURCES checkpoints_test.cpp LIBRARIES shardstep_test_io shardstep_test_contract)
+  SOURCES checkpoints_test.cpp shared_failure_test.cpp
+  LIBRARIES shardstep_test_io shardstep_test_contract)
+target_compile_definitions(shardstep_test_checkpoints
+  PUBLIC FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 set(cases shardstep_test_checkpoints shardstep_test_disk)
 
 shardstep_add_test(io_test
@@ -15,8 +18,7 @@ target_link_options(dying_job
 add_dependencies(io_test dying_job)
 list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " emulator)
 target_compile_definitions(io_test PRIVATE
-  DYING_JOB="${emulator} '$<TARGET_FILE:dying_job>'" MPI_LOCAL="${mpi_local}"
-  FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+  DYING_JOB="${emulator} '$<TARGET_FILE:dying_job>'" MPI_LOCAL="${mpi_local}")
 
 if(mpi_local)
   target_link_libraries(dying_job PRIVATE shardstep_mpi_ranks)

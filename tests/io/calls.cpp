@@ -55,6 +55,10 @@ std::vector<std::string> checkpoints_in(const std::string& folder) {
   return {paths.begin(), paths.end()};
 }
 
+std::uint64_t rounding_seed_of(savable& optimizer) {
+  return ss::detail::checkpoint_access(optimizer.engine()).progress().rounding_seed;
+}
+
 std::string latest_in(const std::string& folder) { return checkpoints_in(folder).at(0); }
 
 std::string contents_of(const std::string& file) {

@@ -42,6 +42,7 @@ std::vector<std::string> checkpoints_in(const std::string& folder);
 
 // Helpers.
 
+std::uint64_t rounding_seed_of(savable& optimizer);
 std::string latest_in(const std::string& folder);
 std::string contents_of(const std::string& file);
 void write_file(const std::string& file, std::string_view contents);

@@ -41,7 +41,7 @@ TEST_CASE("a checkpoint of format version 1 loads") {
   CHECK(found.warnings.empty());
   CHECK(here.self->lr() == 0.01);
   CHECK(here.self->loss_scale() == 128);
-  CHECK((*here).state()->progress().rounding_seed == 0xfedc'ba98'7654'3210U);
+  CHECK(rounding_seed_of(*here) == 0xfedc'ba98'7654'3210U);
   CHECK(state_difference(here.self.snapshot(), train(fixture_job(2))) == none);
 }
 

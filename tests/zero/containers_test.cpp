@@ -1,5 +1,6 @@
 // The shard containers without an optimizer around them.
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -141,6 +142,29 @@ TEST_CASE("gradient_shard sums up a step, and takes no more until it is cleared"
   reduce(3e38F);
   reduce(3e38F);
   CHECK(sums.finish().non_finite_tensor == gain.tensor);
+}
+
+TEST_CASE("what another unit has left in a buffer's padding reaches no norm") {
+  ss::layout model;
+  const ss::unit_id wide = model.add_unit("wide", {{.name = "w", .shape = {1024}}});
+  const ss::unit_id ragged =
+      model.add_unit("ragged", {{.name = "a", .shape = {7}}, {.name = "b", .shape = {9}}});
+  const auto norms = on_ranks(2, [&](ss::communicator_ref ranks) {
+    gradient_store sums({model, ss::zero<2>{}, ranks.rank(), 2, {.largest_resident_unit = 0}},
+                        ranks, {.overlap = false});
+    const auto reduce = [&](ss::unit_id unit, float value) {
+      gradient_store::view open = sums.open(unit, ss::gradient_start::unset);
+      for (std::size_t tensor = 0; tensor < open.size(); ++tensor) {
+        std::ranges::fill(open[tensor], ss::bf16(value));
+      }
+      sums.reduce(std::move(open));
+    };
+    reduce(wide, 1000.0F);
+    sums.clear();
+    reduce(ragged, 2.0F);
+    return std::to_string(sums.finish().norm);
+  });
+  CHECK(norms == std::vector<std::string>(2, std::to_string(8.0)));  // 16 elements of 2
 }
 
 TEST_CASE("a container refuses a piece that is not its own") {

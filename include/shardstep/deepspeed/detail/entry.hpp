@@ -14,8 +14,8 @@
 #include <utility>
 
 #include <shardstep/core/error.hpp>
-#include <shardstep/core/spelling.hpp>
 #include <shardstep/deepspeed/detail/node.hpp>
+#include <shardstep/deepspeed/detail/spelling.hpp>
 
 namespace shardstep::detail::configs {
 

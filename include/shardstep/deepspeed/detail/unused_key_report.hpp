@@ -8,9 +8,9 @@
 #include <string>
 #include <string_view>
 
-#include <shardstep/core/spelling.hpp>
 #include <shardstep/deepspeed/detail/entry.hpp>
 #include <shardstep/deepspeed/detail/other_keys.hpp>
+#include <shardstep/deepspeed/detail/spelling.hpp>
 
 namespace shardstep::detail::configs {
 
