@@ -10,17 +10,11 @@ if(TARGET shardstep::nccl)
   add_subdirectory(train_cuda)
 endif()
 
-# The README's two programs.
-foreach(name step zero)
+foreach(name step zero zero2_by_hand)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE shardstep_kernels shardstep_warnings)
   target_compile_options(${name} PRIVATE -O0)  # The work is in the kernels, which are at -O2.
 endforeach()
-
-# This one takes its kernels from a plain include. It is too small to need them optimised.
-add_executable(zero2_by_hand zero2_by_hand.cpp)
-target_link_libraries(zero2_by_hand PRIVATE shardstep::shardstep shardstep_warnings)
-target_compile_options(zero2_by_hand PRIVATE -O0)
 
 if(SHARDSTEP_BUILD_TESTS)
   add_test(NAME example_step COMMAND step)

@@ -6,11 +6,10 @@ target_include_directories(shardstep_flags PUBLIC flags PRIVATE ${PROJECT_SOURCE
 target_link_libraries(shardstep_flags PRIVATE CLI11::CLI11 shardstep_warnings)
 target_compile_options(shardstep_flags PRIVATE -O0)
 
-# It links neither kernels nor CUDA, so it runs anywhere, and looks for a GPU when it starts.
+# It does not link CUDA, so it runs anywhere, and looks for a GPU when it starts.
 add_executable(shardstep-plan
   plan/gpus.cpp plan/main.cpp plan/question.cpp plan/report.cpp plan/settings.cpp)
 target_link_libraries(shardstep-plan
-  PRIVATE shardstep_flags shardstep::shardstep shardstep_warnings ${CMAKE_DL_LIBS})
+  PRIVATE shardstep_flags shardstep_kernels shardstep_warnings ${CMAKE_DL_LIBS})
 set_target_properties(shardstep-plan PROPERTIES UNITY_BUILD ON)
-target_compile_definitions(shardstep-plan PRIVATE SHARDSTEP_ALLOW_SCALAR)
-target_compile_options(shardstep-plan PRIVATE -O1)
+target_compile_options(shardstep-plan PRIVATE -O0)  # The arithmetic is in the library.

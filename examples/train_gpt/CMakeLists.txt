@@ -39,6 +39,7 @@ target_link_libraries(train_gpt PRIVATE train_gpt_model train_gpt_parts shardste
                                         shardstep_kernels shardstep_warnings)
 # The time goes into the model and the kernels, so optimising the rest would only slow the build.
 target_compile_options(train_gpt PRIVATE $<$<CONFIG:Release>:-O1>)
+set_target_properties(train_gpt train_gpt_parts PROPERTIES UNITY_BUILD ON)
 
 if(TARGET shardstep::mpi)
   target_link_libraries(train_gpt PRIVATE shardstep_mpi_ranks)

@@ -71,7 +71,7 @@ TEST_CASE("batch sizes that cannot hold are refused") {
 
 TEST_CASE("for memory, batch sizes only have to tell whether gradients accumulate") {
   const auto steps_in = [](const std::string& keys) {
-    return ss::detail::configs::parse_for_memory(keys, "f", batch_trainer())
+    return parse(ss::detail::configs::purpose::memory, keys, "f", batch_trainer())
         .options.max_micro_batches;
   };
   CHECK(steps_in(batch_keys("999", "6", "10")) == 10);

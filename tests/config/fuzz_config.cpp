@@ -16,6 +16,7 @@ namespace {
 
 namespace ss = shardstep;
 namespace ds = shardstep::deepspeed;
+using ss::detail::configs::purpose;
 
 void require(bool holds) {
   if (!holds) {
@@ -29,11 +30,10 @@ void require_one_short_line(std::string_view message, std::string_view start) {
 }
 
 /// Returns nothing if `parse` refuses the text. An exception from the later checks is a finding.
-template <class Parse>
-std::optional<ds::config> checked(Parse parse, std::string_view text) {
+std::optional<ds::config> checked(purpose wanted, std::string_view text) {
   ds::config config;
   try {
-    config = parse(text, "f", ds::trainer_values{.ranks = 2, .total_steps = 100});
+    config = parse(wanted, text, "f", ds::trainer_values{.ranks = 2, .total_steps = 100});
   } catch (const ss::usage_error& refusal) {
     require_one_short_line(refusal.what(), "shardstep: f:");
     return std::nullopt;
@@ -55,8 +55,8 @@ std::optional<ds::config> checked(Parse parse, std::string_view text) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view text{reinterpret_cast<const char*>(data), size};
-  const auto planned = checked(ss::detail::configs::parse_for_memory, text);
-  if (const auto trained = checked(ss::detail::configs::parse_for_training, text)) {
+  const auto planned = checked(purpose::memory, text);
+  if (const auto trained = checked(purpose::training, text)) {
     // What can be trained can be planned, and it is the same job.
     require(planned && planned->precision == trained->precision &&
             planned->stage.number() == trained->stage.number() &&

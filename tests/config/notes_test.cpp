@@ -59,7 +59,7 @@ TEST_CASE("a feature that would change the training is refused, unless it is off
         "tensor_parallel: {tp: {tp_size: 2}}",
         "compression_training: {a: {enabled: false}, b: {c: {enabled: true}}}"}) {
     test::check_refused(on, "ds.json:1: " + on.substr(0, on.find(':')) + ": this is not supported");
-    CHECK_THAT(test::notes_of(ss::detail::configs::parse_for_memory(on, "f", {})),
+    CHECK_THAT(test::notes_of(parse(ss::detail::configs::purpose::memory, on, "f", {})),
                test::contains("(planning without it)"));
   }
   for (const std::string_view off :
@@ -71,12 +71,12 @@ TEST_CASE("a feature that would change the training is refused, unless it is off
 }
 
 TEST_CASE("for memory, only what may bear on it is reported") {
-  const ds::config config = ss::detail::configs::parse_for_memory(R"({
+  const ds::config config = parse(ss::detail::configs::purpose::memory, R"({
     optimizer: {type: Lion, params: {lr: RATE, amsgrad: true}}, scheduler: 7, steps_per_print: 1
     fp16: {enabled: true, hysteresis: -1}, gradient_clipping: CLIP
     zero_optimization: {stage: 3, mics_shard_size: 8, reduce_scatter: true}
   })",
-                                                                  "f", {});
+                                  "f", {});
   CHECK(std::holds_alternative<ss::lion>(config.rule));
   CHECK(config.precision == ss::precision_id::mixed_fp16);
   CHECK(test::notes_of(config) ==

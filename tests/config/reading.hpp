@@ -19,7 +19,7 @@ namespace test {
 
 /// Reads `text` as if it were the file "ds.json".
 inline ds::config read(std::string_view text, const ds::trainer_values& trainer = {}) {
-  return ss::detail::configs::parse_for_training(text, "ds.json", trainer);
+  return parse(ss::detail::configs::purpose::training, text, "ds.json", trainer);
 }
 
 inline std::string notes_of(const ds::config& config) {

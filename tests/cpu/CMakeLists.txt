@@ -49,6 +49,7 @@ endforeach()
 add_plain_test(fast_math_test fast_math_test.cpp ${vector_flags} -ffast-math)
 target_link_options(fast_math_test PRIVATE -ffast-math)
 
-# Its one case is hidden, and CTest lists it as not run.
+# Its one case is hidden, and CTest lists it as not run. It is built on request, and by CI.
 add_plain_test(huge_test huge_test.cpp ${vector_flags})
 set_tests_properties(huge_test PROPERTIES DISABLED ON)
+set_target_properties(huge_test PROPERTIES EXCLUDE_FROM_ALL ON)

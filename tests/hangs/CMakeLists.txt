@@ -37,7 +37,7 @@ foreach(transport shm tcp)
             --order decl)
   add_test(NAME mpi_test.jobs.${transport}
     COMMAND bash ${jobs} ${transport} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-  # Open MPI frees little of what it allocates.
+  # These mostly wait for timeouts, so they start first. Open MPI frees little of what it allocates.
   set_tests_properties(mpi_test.${transport} mpi_test.jobs.${transport} PROPERTIES
-    TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+    COST 100 TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 endforeach()

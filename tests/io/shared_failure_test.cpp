@@ -98,10 +98,13 @@ TEST_CASE("an exception from the allocator stays itself, and is a resource error
 
 TEST_CASE("an exception from name_in_file is the same error on every rank") {
   CHECK(caught_on_each([](ss::communicator_ref ranks, bool guilty) {
-          const auto made = make_optimizer(job_at(3, 3).how, ranks);
-          load_weights(*made, FIXTURES "/checkpoint_v1", [&](const std::string& name) {
-            return guilty ? throw std::out_of_range("mine") : name;
-          });
+          setup how = job_at(3, 3).how;
+          how.layout = {};
+          how.layout.add_unit("u", {{.name = "w", .shape = {}}});
+          load_weights(*make_optimizer(how, ranks), FIXTURES "/checkpoint_v1",
+                       [&](const std::string&) -> std::string {
+                         return guilty ? throw std::out_of_range("mine") : "scalar";
+                       });
         }) == outcomes(3, from_rank_1("error: mine")));
 }
 

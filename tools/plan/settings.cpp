@@ -50,7 +50,8 @@ ss::deepspeed::config settings_from_file(const question& asked,
                     .stage = asked.given.contains("--zero"),
                     .accumulation_steps = asked.given.contains("--accumulate"),
                     .offload = asked.given.contains("--offload")}};
-  return configs::parse_for_memory(configs::read_bytes(asked.config), asked.config, values);
+  return configs::parse(configs::purpose::memory, configs::read_bytes(asked.config), asked.config,
+                        values);
 }
 
 }  // namespace

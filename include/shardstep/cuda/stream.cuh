@@ -3,7 +3,6 @@
 // Owners of CUDA streams and events, and waits on them that can time out.
 
 #include <chrono>
-#include <cstdio>
 #include <memory>
 #include <thread>
 
@@ -108,10 +107,9 @@ inline bool drains_within(cudaStream_t stream, std::chrono::duration<double> pat
 inline constexpr std::chrono::seconds abort_patience{2};
 
 inline void report_abandoned_memory() noexcept {
-  static_cast<void>(std::fputs(
+  print_line(
       "shardstep: a stream is still running after its communicator was aborted, so the buffers "
-      "that it may use are left allocated\n",
-      stderr));
+      "that it may use are left allocated");
 }
 
 }  // namespace shardstep::detail

@@ -2,6 +2,7 @@
 
 // Reads a ds_config.json. This header builds no optimizer, so it needs no kernels.
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -19,16 +20,15 @@ namespace deepspeed {
 
 namespace detail::configs {
 
+/// For `memory`, only what memory depends on is read: the rule's type, the precision, the stage,
+/// the accumulation and the options that size something. No other key is refused, so the result is
+/// fit for `plan_memory` and not for training.
+enum class purpose : std::uint8_t { training, memory };
+
 /// The two halves of `read_config`. `file` only names the `bytes` in messages.
 std::string read_bytes(const std::string& path);
-deepspeed::config parse_for_training(std::string_view bytes, const std::string& file,
-                                     const deepspeed::trainer_values& trainer);
-
-/// Reads only what memory depends on: the rule's type, the precision, the stage, the accumulation
-/// and the options that size something. No other key is refused, so the result is fit for
-/// `plan_memory` and not for training.
-deepspeed::config parse_for_memory(std::string_view bytes, const std::string& file,
-                                   const deepspeed::trainer_values& trainer);
+deepspeed::config parse(purpose wanted, std::string_view bytes, const std::string& file,
+                        const deepspeed::trainer_values& trainer);
 
 }  // namespace detail::configs
 }  // namespace shardstep

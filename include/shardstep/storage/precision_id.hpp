@@ -27,21 +27,13 @@ using any_precision = std::variant<precision::fp32, precision::mixed_bf16, preci
                                    precision::split, precision::pure_bf16, precision::compact>;
 
 inline any_precision policy_of(precision_id id) {
-  switch (id) {
-    case precision_id::fp32:
-      return precision::fp32{};
-    case precision_id::mixed_bf16:
-      return precision::mixed_bf16{};
-    case precision_id::mixed_fp16:
-      return precision::mixed_fp16{};
-    case precision_id::split:
-      return precision::split{};
-    case precision_id::pure_bf16:
-      return precision::pure_bf16{};
-    case precision_id::compact:
-      return precision::compact{};
+  constexpr std::array<any_precision, precision_names.size()> policies{
+      precision::fp32{},  precision::mixed_bf16{}, precision::mixed_fp16{},
+      precision::split{}, precision::pure_bf16{},  precision::compact{}};
+  if (static_cast<std::size_t>(id) >= policies.size()) {
+    fail("there is no precision_id ", static_cast<int>(id));
   }
-  fail("there is no precision_id ", static_cast<int>(id));
+  return policies[static_cast<std::size_t>(id)];
 }
 
 }  // namespace detail

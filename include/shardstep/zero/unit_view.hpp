@@ -37,11 +37,9 @@ class [[nodiscard]] unit_view {
  public:
   explicit unit_view(detail::lease_ptr held) : lease_(std::move(held)) {}
 
+  /// It can be moved, but not copied.
   unit_view(unit_view&&) noexcept = default;
   unit_view& operator=(unit_view&&) noexcept = default;
-  unit_view(const unit_view&) = delete;
-  unit_view& operator=(const unit_view&) = delete;
-  ~unit_view() = default;
 
   /// The unit that it shows, and the number of its tensors.
   [[nodiscard]] unit_id unit() const { return live().unit; }

@@ -92,10 +92,9 @@ inline void read_memory_keys(const entry& top, const deepspeed::trainer_values& 
   out.accumulation_steps = static_cast<int>(batch_reader(top, trainer).accumulation_for_memory());
 }
 
-/// It is a template so that a program with a plain include compiles only the readers that it uses.
-template <bool MemoryOnly>
-deepspeed::config parse(std::string_view bytes, const std::string& file,
-                        const deepspeed::trainer_values& trainer) {
+SHARDSTEP_DETAIL_BODY deepspeed::config parse(purpose wanted, std::string_view bytes,
+                                              const std::string& file,
+                                              const deepspeed::trainer_values& trainer) {
   checked_count("trainer_values.ranks", trainer.ranks);
   checked_count("trainer_values.micro_batch_size", trainer.micro_batch_size);
   checked_count("trainer_values.accumulation_steps", trainer.accumulation_steps);
@@ -106,14 +105,10 @@ deepspeed::config parse(std::string_view bytes, const std::string& file,
                         .options = trainer.options,
                         .ranks = trainer.ranks};
   read_zero(top["zero_optimization"], trainer, out);
-  if constexpr (MemoryOnly) {
-    read_memory_keys(top, trainer, out);
-  } else {
-    read_training_keys(top, trainer, out);
-  }
+  (wanted == purpose::memory ? read_memory_keys : read_training_keys)(top, trainer, out);
   out.options.max_micro_batches = out.accumulation_steps;
 
-  unused_key_report(whole, MemoryOnly).report(top);
+  unused_key_report(whole, wanted == purpose::memory).report(top);
   for (auto& [line, note] : whole.notes) {
     out.notes.push_back(std::move(note));
   }
@@ -136,22 +131,12 @@ SHARDSTEP_DETAIL_BODY std::string read_bytes(const std::string& path) {
   return bytes;
 }
 
-SHARDSTEP_DETAIL_BODY deepspeed::config parse_for_training(
-    std::string_view bytes, const std::string& file, const deepspeed::trainer_values& trainer) {
-  return parse<false>(bytes, file, trainer);
-}
-
-SHARDSTEP_DETAIL_BODY deepspeed::config parse_for_memory(std::string_view bytes,
-                                                         const std::string& file,
-                                                         const deepspeed::trainer_values& trainer) {
-  return parse<true>(bytes, file, trainer);
-}
-
 }  // namespace detail::configs
 
 SHARDSTEP_DETAIL_BODY deepspeed::config deepspeed::read_config(const std::string& path,
                                                                const trainer_values& trainer) {
-  return detail::configs::parse_for_training(detail::configs::read_bytes(path), path, trainer);
+  using namespace detail::configs;
+  return parse(purpose::training, read_bytes(path), path, trainer);
 }
 
 }  // namespace shardstep

@@ -78,7 +78,7 @@ inline bool is_checkpoint_file(std::string_view name) {
   const std::size_t array = name.starts_with("state") ? number_following(name, "state") + 1 : 0;
   const std::size_t part = number_following(name, "-");
   return name == manifest_name || name == part_file_name(array, part) ||
-         name == moments_file_name(part);
+         name == part_file_name(1, part, /*in_blocks=*/true);
 }
 
 /// Removes our files from a checkpoint, and then its folder unless someone else has put a file

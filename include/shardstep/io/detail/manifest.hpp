@@ -27,6 +27,19 @@ namespace shardstep::detail {
 inline constexpr long checkpoint_version = 2;
 inline constexpr std::string_view manifest_name = "manifest.json";
 
+/// `number` in this base, with zeros before it up to `width` digits.
+inline std::string padded(std::uint64_t number, std::size_t width, int base = 10) {
+  std::string digits(20, '0');
+  digits.assign(digits.data(), std::to_chars(digits.data(), digits.data() + 20, number, base).ptr);
+  return std::string(width - std::min(width, digits.size()), '0') + digits;
+}
+
+/// Such as "weights-00002.safetensors", "state0-00002.safetensors" or "moments-00002.safetensors".
+inline std::string part_file_name(std::size_t array, std::size_t part, bool in_blocks = false) {
+  const std::string states = in_blocks ? "moments" : concat("state", array - 1);
+  return concat(array == weights_array ? "weights" : states, "-", padded(part, 5), ".safetensors");
+}
+
 /// Each saving rank writes one part. Element i of a tensor is in part (offset + i) / part_size.
 struct stored_tensor {
   tensor_shape shape;
@@ -68,28 +81,10 @@ struct manifest {
   [[nodiscard]] std::size_t arrays() const {
     return 1 + (has_moment_blocks() ? 1 : rule.state_count);
   }
-  [[nodiscard]] std::string file_name(std::size_t array, std::size_t part) const;
+  [[nodiscard]] std::string file_name(std::size_t array, std::size_t part) const {
+    return part_file_name(array, part, has_moment_blocks());
+  }
 };
-
-inline std::string padded(std::size_t number, std::size_t width) {
-  const std::string digits = concat(number);
-  return std::string(width - std::min(width, digits.size()), '0') + digits;
-}
-
-/// Such as "weights-00002.safetensors" and "state0-00002.safetensors".
-inline std::string part_file_name(std::size_t array, std::size_t part) {
-  return concat(array == weights_array ? "weights" : concat("state", array - 1), "-",
-                padded(part, 5), ".safetensors");
-}
-
-inline std::string moments_file_name(std::size_t part) {
-  return concat("moments-", padded(part, 5), ".safetensors");
-}
-
-inline std::string manifest::file_name(std::size_t array, std::size_t part) const {
-  return array != weights_array && has_moment_blocks() ? moments_file_name(part)
-                                                       : part_file_name(array, part);
-}
 
 /// Such as "wte[0:4096]".
 inline std::string part_key(const std::string& tensor, index_range elements) {
@@ -100,13 +95,7 @@ inline std::string part_key(const std::string& tensor, index_range elements) {
 
 inline constexpr std::size_t hex_digits = 16;
 
-inline std::string to_hex(std::uint64_t value) {
-  std::string digits(hex_digits, '0');
-  for (auto digit = digits.rbegin(); value != 0; ++digit, value /= 16) {
-    *digit = "0123456789abcdef"[value % 16];
-  }
-  return digits;
-}
+inline std::string to_hex(std::uint64_t value) { return padded(value, hex_digits, 16); }
 
 inline std::uint64_t from_hex(const json_view& value) {
   const std::string digits = value.text();

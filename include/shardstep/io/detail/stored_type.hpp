@@ -66,10 +66,8 @@ inline constexpr stored_type stored_fp24{
     },
     [](const std::byte* from, std::span<float> values) {
       for (std::size_t i = 0; i < values.size(); ++i) {
-        const auto byte = [&](std::size_t k) {
-          return std::to_integer<std::uint32_t>(from[3 * i + k]);
-        };
-        values[i] = float_from(byte(0) << 8U | byte(1) << 16U | byte(2) << 24U);
+        values[i] = 0.0F;
+        std::memcpy(reinterpret_cast<std::byte*>(&values[i]) + 1, from + 3 * i, 3);
       }
     }};
 

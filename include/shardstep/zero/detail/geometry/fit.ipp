@@ -2,6 +2,7 @@
 
 // Whether a job fits a machine, and the search for settings that would.
 
+#include <array>
 #include <climits>
 #include <cstddef>
 #include <optional>
@@ -19,22 +20,11 @@ SHARDSTEP_DETAIL_BODY std::size_t bytes_needed(const memory_limit& limit, const 
                                                const job_shape& job, const machine& where) {
   const memory_budget& budget = job.options.budget;
   const std::size_t host = saturating_sum((plan.host + plan.pinned).total(), budget.host_reserve);
-  std::size_t each = 0;
-  switch (limit.kind) {
-    case resource::memory:
-      each = saturating_sum(host, where.folder_in_memory ? plan.disk.total() : 0);
-      break;
-    case resource::address_space:
-      each = host;
-      break;
-    case resource::gpu_memory:
-      each = job.on_gpu ? saturating_sum(plan.device.total(), budget.gpu_reserve) : 0;
-      break;
-    case resource::disk:
-      each = plan.disk.total();
-      break;
-  }
-  return saturating_product(each, limit.ranks);
+  const std::size_t gpu = job.on_gpu ? saturating_sum(plan.device.total(), budget.gpu_reserve) : 0;
+  const std::size_t files = plan.disk.total();
+  // In the order of `resource`.
+  const std::array each{saturating_sum(host, where.folder_in_memory ? files : 0), host, gpu, files};
+  return saturating_product(each.at(static_cast<std::size_t>(limit.kind)), limit.ranks);
 }
 
 /// The limit that the job exceeds by the largest factor, or null.
@@ -138,12 +128,8 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
   return found;
 }
 
-inline std::string_view resource_name(resource kind) {
-  if (kind == resource::gpu_memory) {
-    return "GPU memory";
-  }
-  return kind == resource::disk ? "file space" : "memory";
-}
+/// In the order of `resource`.
+inline constexpr std::array resource_names{"memory", "memory", "GPU memory", "file space"};
 
 }  // namespace detail
 
@@ -163,7 +149,8 @@ SHARDSTEP_DETAIL_BODY std::optional<std::string> why_it_does_not_fit(const layou
       limit->kind == resource::memory && where.folder_in_memory && plan.disk.total() > 0;
   const std::string text = concat(
       "the job does not fit: it needs ", exactly(bytes_needed(*limit, plan, job, where)), " of ",
-      resource_name(limit->kind), " for ", limit->ranks, limit->ranks == 1 ? " rank" : " ranks",
+      resource_names.at(static_cast<std::size_t>(limit->kind)), " for ", limit->ranks,
+      limit->ranks == 1 ? " rank" : " ranks",
       counts_files
           ? concat(", counting the files in '", job.options.offload.folder, "', which is in memory")
           : "",
