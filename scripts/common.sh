@@ -133,8 +133,8 @@ best_isa() {
 run_ctest() {
   local folder=$1 status=0 summary='/^[0-9]*% tests passed/,$'
   shift
-  # Four tests spend their time waiting for a rank that stalls, so they get no core of their own.
-  ctest --test-dir "$folder" --output-on-failure --no-tests=error --parallel $(($(job_count) + 4)) "$@" |
+  # The MPI tests mostly wait for a rank that stalls, so more tests run at once than there are cores.
+  ctest --test-dir "$folder" --output-on-failure --no-tests=error --parallel $(($(job_count) + 3)) "$@" |
     tee "$folder/ctest.log" | sed -u "${summary}d" || status=$?
   if grep -q '% tests passed' "$folder/ctest.log"; then
     awk -f "$root/scripts/skips.awk" "$folder/Testing/Temporary/LastTest.log"
