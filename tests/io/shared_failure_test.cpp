@@ -22,6 +22,10 @@ namespace {
 
 using outcomes = std::vector<std::string>;
 
+struct pool_full : ss::resource_error {
+  using resource_error::resource_error;
+};
+
 /// The most derived of these types that `call` throws, and the message.
 std::string caught_from(const std::function<void()>& call) {
   try {
@@ -30,6 +34,8 @@ std::string caught_from(const std::function<void()>& call) {
     return std::string{"out_of_range: "} + thrown.what();
   } catch (const ss::usage_error& thrown) {
     return std::string{"usage_error: "} + thrown.what();
+  } catch (const pool_full& thrown) {
+    return std::string{"pool_full: "} + thrown.what();
   } catch (const ss::resource_error& thrown) {
     return std::string{"resource_error: "} + thrown.what();
   } catch (const ss::communication_error& thrown) {
@@ -56,9 +62,10 @@ std::string from_rank_1(const std::string& text) {
   return text + " (on rank 1) [host " + host.data() + "]";
 }
 
+template <class Exception>
 struct throwing_resource final : std::pmr::memory_resource {
   void* do_allocate(std::size_t /*bytes*/, std::size_t /*alignment*/) override {
-    throw std::out_of_range("mine");
+    throw Exception("mine");
   }
   void do_deallocate(void* /*block*/, std::size_t /*bytes*/, std::size_t /*alignment*/) override {}
   [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override {
@@ -77,6 +84,16 @@ outcomes caught_from_fill() {
   });
 }
 
+template <class Exception>
+outcomes caught_from_allocator() {
+  return caught_on_each([](ss::communicator_ref ranks, bool guilty) {
+    throwing_resource<Exception> memory;
+    setup how = job_at(2, 3).how;
+    how.options.memory = guilty ? &memory : nullptr;
+    make_optimizer(how, ranks);
+  });
+}
+
 }  // namespace
 
 TEST_CASE("an exception from fill stays itself on its rank, and gives the others its message") {
@@ -88,12 +105,9 @@ TEST_CASE("an exception from fill stays itself on its rank, and gives the others
 
 TEST_CASE("an exception from the allocator stays itself, and is a resource error elsewhere") {
   const std::string elsewhere = from_rank_1("resource_error: mine");
-  CHECK(caught_on_each([](ss::communicator_ref ranks, bool guilty) {
-          throwing_resource memory;
-          setup how = job_at(2, 3).how;
-          how.options.memory = guilty ? &memory : nullptr;
-          make_optimizer(how, ranks);
-        }) == outcomes{elsewhere, "out_of_range: mine", elsewhere});
+  CHECK(caught_from_allocator<std::out_of_range>() ==
+        outcomes{elsewhere, "out_of_range: mine", elsewhere});
+  CHECK(caught_from_allocator<pool_full>() == outcomes{elsewhere, "pool_full: mine", elsewhere});
 }
 
 TEST_CASE("an exception from name_in_file is the same error on every rank") {

@@ -4,9 +4,7 @@
 
 #include <concepts>
 #include <cstddef>
-#include <span>
 #include <type_traits>
-#include <utility>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/element.hpp>

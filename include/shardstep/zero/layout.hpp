@@ -36,6 +36,15 @@ struct unit_spec {
   std::vector<tensor_id> tensors;
 };
 
+#if defined(SHARDSTEP_DETAIL_COMPILED_ZERO)
+/// Strings and vectors cross into the compiled bodies, and flags such as _GLIBCXX_DEBUG change
+/// their layout. They change this symbol's name too, which turns a mismatch into a link error.
+namespace detail {
+void build_with_the_library_flags_of_the_kernels(const std::vector<std::string>& /*probe*/);
+[[gnu::used]] static constexpr auto* same_abi = &build_with_the_library_flags_of_the_kernels;
+}  // namespace detail
+#endif
+
 /// A model's tensors, grouped into units. It describes memory and holds none.
 class layout {
  public:

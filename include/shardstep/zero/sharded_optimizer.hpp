@@ -10,6 +10,9 @@
 #include <string>
 #include <utility>
 
+#include <shardstep/memory/buffer.hpp>
+#include <shardstep/steps/convert.hpp>
+#include <shardstep/zero/containers.hpp>
 #include <shardstep/zero/detail/engine/engine.hpp>
 #include <shardstep/zero/detail/update/typed_rule.hpp>
 #include <shardstep/zero/fit.hpp>

@@ -40,6 +40,15 @@ if(TARGET shardstep::io)
   target_link_libraries(zero_in_shared_library PRIVATE shared_kernels shardstep::io)
   add_test(NAME zero_in_shared_library COMMAND zero_in_shared_library compiled)
 
+  # Another layout of std::vector must not reach the compiled bodies.
+  add_executable(zero_with_another_abi EXCLUDE_FROM_ALL other_abi.cpp)
+  target_link_libraries(zero_with_another_abi PRIVATE shared_kernels)
+  target_compile_definitions(zero_with_another_abi PRIVATE _GLIBCXX_DEBUG)
+  add_test(NAME zero_with_another_abi
+    COMMAND ${CMAKE_COMMAND} --build ${CMAKE_BINARY_DIR} --target zero_with_another_abi)
+  set_tests_properties(zero_with_another_abi PROPERTIES
+    PASS_REGULAR_EXPRESSION "undefined.*build_with_the_library_flags_of_the_kernels")
+
   add_executable(zero_by_plain_include save_and_load.cpp)
   target_link_libraries(zero_by_plain_include PRIVATE shardstep::io)
   add_test(NAME zero_by_plain_include COMMAND zero_by_plain_include inline)

@@ -3,17 +3,13 @@
 // Turns a config file's bytes, as any editor saves them, into UTF-8 whose lines end in '\n'.
 
 #include <algorithm>
-#include <cerrno>
 #include <cstddef>
-#include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include <iconv.h>
-
 #include <shardstep/core/error.hpp>
-#include <shardstep/system/memory_limits.hpp>
 
 namespace shardstep::detail::configs {
 
@@ -21,28 +17,24 @@ inline constexpr std::size_t largest_file = std::size_t{1} << 20U;
 
 /// Converts UTF-16 to UTF-8. A surrogate without its partner becomes the replacement character,
 /// U+FFFD, and an odd byte at the end is dropped.
-inline std::string from_utf16(std::string bytes, bool big_endian) {
-  auto* const converter = iconv_open("UTF-8", big_endian ? "UTF-16BE" : "UTF-16LE");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
-    fail<resource_error>("iconv cannot convert UTF-16 here: ", describe_errno(errno),
-                         "; save the config as UTF-8 without \\u escapes, or install the C "
-                         "library's gconv modules");
+inline std::string from_utf16(std::string_view bytes, bool big_endian) {
+  const auto unit_at = [&](std::size_t i) {
+    const auto byte = [&](bool first) {
+      return static_cast<unsigned char>(bytes[2 * i + (first ? 0 : 1)]);
+    };
+    return i < bytes.size() / 2 ? static_cast<char16_t>(byte(big_endian) * 256 + byte(!big_endian))
+                                : u'\0';
+  };
+  const auto starts_pair = [&](std::size_t i) {
+    return unit_at(i) >> 10U == 0x36 && unit_at(i + 1) >> 10U == 0x37;
+  };
+  std::u16string units;
+  for (std::size_t i = 0; i < bytes.size() / 2; ++i) {
+    const bool is_lone = unit_at(i) >> 11U == 0x1b && !starts_pair(i) && !starts_pair(i - 1);
+    units += is_lone ? u'\xfffd' : unit_at(i);
   }
-  std::string text(bytes.size() / 2 * 3, '\0');  // No unit becomes more than three bytes.
-  char* in = bytes.data();
-  char* out = text.data();
-  std::size_t in_left = bytes.size() / 2 * 2;
-  std::size_t out_left = text.size();
-  // The output always fits, so iconv stops early only at a lone surrogate, with `in` pointing to
-  // it.
-  while (iconv(converter, &in, &in_left, &out, &out_left) == SIZE_MAX) {
-    out = std::copy_n("\xef\xbf\xbd", 3, out);
-    out_left -= 3;
-    in += 2;
-    in_left -= 2;
-  }
-  iconv_close(converter);
-  return {text.data(), out};
+  // A path is the standard library's one converter that needs neither a locale nor iconv's modules.
+  return std::filesystem::path(units).string();
 }
 
 /// `file` names the file in errors. Bytes that are not valid UTF-8, such as Latin-1 in a comment,
@@ -55,7 +47,7 @@ inline std::string decode(std::string_view bytes, const std::string& file) {
   // two bytes is therefore zero.
   const bool big = bytes.starts_with("\xfe\xff") || bytes.starts_with('\0');
   const bool little = bytes.starts_with("\xff\xfe") || bytes.find('\0') == 1;
-  const std::string utf8 = big || little ? from_utf16(std::string{bytes}, big) : std::string{bytes};
+  const std::string utf8 = big || little ? from_utf16(bytes, big) : std::string{bytes};
 
   std::string text;
   char previous = '\0';

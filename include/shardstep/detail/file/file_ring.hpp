@@ -57,12 +57,13 @@ class file_ring {
     return io_buffer::footprint(std::min(depth, divide_up(elements, chunk_size)) * chunk_bytes);
   }
 
+  /// `bytes` is the `footprint` of a ring for these files.
   file_ring(std::vector<file_stream> streams, std::size_t elements, std::size_t chunk_size,
-            bool try_uring, std::pmr::memory_resource* memory)
+            std::size_t bytes, bool try_uring, std::pmr::memory_resource* memory)
       : streams_(std::move(streams)),
         chunk_size_(chunk_size),
         chunks_(divide_up(elements, chunk_size)),
-        buffers_(std::min(depth, chunks_) * bytes_before(streams_.size()), memory),
+        buffers_(bytes - io_alignment, memory),
         queue_(std::make_unique<io_queue>(depth * streams_.size(),
                                           try_uring ? io_method::uring : io_method::thread)) {}
 

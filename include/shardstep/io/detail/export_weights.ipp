@@ -11,7 +11,6 @@
 #include <string>
 #include <utility>
 
-#include <shardstep/core/element.hpp>
 #include <shardstep/core/float_math.hpp>
 #include <shardstep/detail/file/file_writer.hpp>
 #include <shardstep/detail/file/folders.hpp>

@@ -138,7 +138,9 @@ struct local_failure {
     char kind = error_kind::of_current();
     std::string message = describe_current_exception();
     bool keep = !is_handling<std::exception>();
-    if (ran == callers_code::fill || (ran == callers_code::allocator && !is_handling<error>())) {
+    // The caller's own exception may derive from one of ours, but it does not have our prefix.
+    const bool is_ours = is_handling<error>() && message.starts_with("shardstep: ");
+    if (ran == callers_code::fill || (ran == callers_code::allocator && !is_ours)) {
       kind = ran == callers_code::fill ? error_kind::of<failed_elsewhere>
                                        : error_kind::of<resource_error>;
       keep = true;

@@ -64,12 +64,13 @@ class gradient_store {
       queue.await(taken->index);  // The buffer's last gradients may still be on their way.
     }
     if (start == gradient_start::zero) {
-      queue->zero(stream::compute, memory.bytes);
+      is_in_place(unit) ? sums.zero_held(unit) : queue->zero(stream::compute, memory.bytes);
     }
     auto first = taken->tensors.begin();
     for (const tensor_id tensor : spec.tensors) {
-      const bool frozen = places_.model.tensor(tensor).frozen;
-      *first++ = frozen ? nullptr : memory.subspan(places_.offset_in_unit(tensor), 0).bytes.data();
+      const std::size_t offset =
+          places_.model.tensor(tensor).frozen ? 0 : places_.offset_in_unit(tensor);
+      *first++ = (is_in_place(unit) ? sums.held(tensor) : memory.subspan(offset, 0).bytes).data();
     }
     progress_[index_of(unit)].awaits_reduce = true;
     return taken;

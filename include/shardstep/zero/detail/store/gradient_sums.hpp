@@ -40,6 +40,18 @@ class gradient_sums {
     }
   }
 
+  /// What this rank holds of a tensor's sum, which must be in memory. A frozen tensor has none.
+  [[nodiscard]] std::span<std::byte> held(tensor_id tensor) const {
+    return array.bytes_at(
+        {tensor, places_.model.tensor(tensor).frozen ? index_range{} : array.held_range(tensor)});
+  }
+
+  void zero_held(unit_id unit) const {
+    for (const tensor_id tensor : places_.model.unit(unit).tensors) {
+      queue_->zero(stream::compute, held(tensor));
+    }
+  }
+
   /// Takes one micro-batch's gradients of a unit. Returns whether the transfer stream reads them.
   [[nodiscard]] bool add(unit_id unit, any_span gradients, bool first) const {
     const std::size_t bucket = places_.bucket_of(unit);
@@ -47,9 +59,12 @@ class gradient_sums {
       return false;
     }
     if (array.is_whole(bucket) && !array.on_disk()) {
-      const any_span sum = typed(array.held(unit));
-      if (gradients.bytes.data() != sum.bytes.data()) {
-        queue_->average(stream::compute, gradients, SIZE_MAX, nullptr, sum, !first);
+      const bool is_there_already = gradients.bytes.data() == array.held(unit).data();
+      for (const tensor_id tensor : places_.model.unit(unit).tensors) {
+        if (const any_span sum = typed(held(tensor)); !is_there_already && sum.size() > 0) {
+          const any_span part = gradients.subspan(places_.offset_in_unit(tensor), sum.size());
+          queue_->average(stream::compute, part, SIZE_MAX, nullptr, sum, !first);
+        }
       }
       return false;
     }
@@ -72,7 +87,7 @@ class gradient_sums {
       queue_->submit([=, this] { queue_->zero(stream::transfer, staged(slice).bytes); });
       array.store(slice, staged(slice).bytes);
     } else if (!array.on_disk() && !array.held(unit).empty()) {
-      queue_->zero(stream::compute, array.held(unit));
+      zero_held(unit);
       queue_->wait(stream::transfer);
     }
   }

@@ -51,14 +51,15 @@ class owned_pieces {
   }
 
   /// The ring through which the files stream, if there are any.
-  [[nodiscard]] std::optional<file_ring> make_ring(bool try_uring,
+  [[nodiscard]] std::optional<file_ring> make_ring(const array_table& table,
                                                    std::pmr::memory_resource* memory) const {
     std::vector<file_stream> files = streams;
     std::erase_if(files, [](const file_stream& each) { return each.file == nullptr; });
     if (files.empty()) {
       return std::nullopt;
     }
-    return file_ring(std::move(files), elements_, chunk_size_, try_uring, memory);
+    return file_ring(std::move(files), elements_, chunk_size_, table.bytes(array_role::file_ring),
+                     table.job.options.offload.io_uring, memory);
   }
 
   /// The pieces in each chunk, with the arrays that are in files pointing into `ring`.

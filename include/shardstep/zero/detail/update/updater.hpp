@@ -20,8 +20,7 @@ class updater {
   /// `queue` is the states', and lends its memory.
   updater(const owned_pieces& owned, const array_table& table, const engine_setup& setup,
           const rule_ops& rule, const checked_queue& queue)
-      : queue_(queue),
-        ring_(owned.make_ring(setup.options.offload.io_uring, queue->memory(tier::host))) {
+      : queue_(queue), ring_(owned.make_ring(table, queue->memory(tier::host))) {
     const zero_options& options = setup.options;
     step_site site{options.max_micro_batches > 1, setup.ranks.ranks_in_process(),
                    queue->memory(tier::device)};

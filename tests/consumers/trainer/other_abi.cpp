@@ -1,0 +1,3 @@
+#include <shardstep/zero/layout.hpp>
+
+int main() { return static_cast<int>(shardstep::layout{}.parameters()); }
