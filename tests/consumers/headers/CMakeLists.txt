@@ -15,6 +15,7 @@ add_subdirectory("${root}" shardstep)
 set_property(TARGET shardstep PROPERTY INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "")
 link_libraries(shardstep::io)
 add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wshadow)
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)  # As in our own build.
 
 # Writes <name>.cpp, which includes each header twice to test its guard, and appends it to a list.
 function(add_source list name)
