@@ -63,7 +63,7 @@ std::string from_rank_1(const std::string& text) {
 }
 
 template <class Exception>
-struct throwing_resource final : std::pmr::memory_resource {
+class throwing_resource final : public std::pmr::memory_resource {
   void* do_allocate(std::size_t /*bytes*/, std::size_t /*alignment*/) override {
     throw Exception("mine");
   }

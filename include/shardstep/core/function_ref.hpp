@@ -18,7 +18,8 @@ class function_ref<Result(Arguments...)> {
   template <std::invocable<Arguments...> Callable>
     requires(!std::same_as<std::remove_cvref_t<Callable>, function_ref>)
   function_ref(Callable&& callable)  // NOLINT(google-explicit-constructor): as a reference binds
-      : callable_(const_cast<std::remove_cvref_t<Callable>*>(std::addressof(callable))),
+      : callable_(static_cast<void*>(
+            const_cast<std::remove_cvref_t<Callable>*>(std::addressof(callable)))),
         call_([](void* target, Arguments... arguments) {
           auto& typed = *static_cast<std::remove_reference_t<Callable>*>(target);
           return static_cast<Result>(typed(std::forward<Arguments>(arguments)...));

@@ -72,7 +72,7 @@ class file_writer final : open_file {
       fail_on_file("write", path_);
     }
     release_cached_pages(0, 0);
-    static_cast<void>(unfinished_.release());
+    unfinished_.release();  // NOLINT(bugprone-unused-return-value): the file is to stay
   }
 
  private:

@@ -54,6 +54,11 @@ class scratch_file final : public open_file {
     }
   }
 
+  [[noreturn]] void fail_transfer(const io_request& request, int cause) const override {
+    fail_to(request.direction == io_direction::read ? "read" : "write", request.memory.size(),
+            cause == 0 ? "it ends too soon" : describe_errno(cause));
+  }
+
  private:
   /// Returns a descriptor, or -1 with the cause in `errno`.
   static int create_in(const std::string& folder) {
@@ -69,11 +74,6 @@ class scratch_file final : public open_file {
       }
     }
     return number;
-  }
-
-  [[noreturn]] void fail_transfer(const io_request& request, int cause) const override {
-    fail_to(request.direction == io_direction::read ? "read" : "write", request.memory.size(),
-            cause == 0 ? "it ends too soon" : describe_errno(cause));
   }
 
   [[noreturn]] void fail_to(std::string_view verb, std::size_t bytes,

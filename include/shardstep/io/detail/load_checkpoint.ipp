@@ -161,8 +161,8 @@ SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
     });
     return verify_checkpoint(state, normal);
   };
-  return load_verified(state, normal, 0, verify)
-      .value();  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `verify` gives a checkpoint or throws
+  return *load_verified(state, normal, 0, verify);
 }
 
 SHARDSTEP_DETAIL_BODY std::optional<loaded_checkpoint> load_latest_into(

@@ -3,6 +3,7 @@
 // What an engine stores, and in which formats. These are values, so that the engine need not be a
 // template over a precision policy.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -18,13 +19,13 @@ namespace shardstep::detail {
 enum class format : std::uint8_t { fp32, bf16, fp16, remainder16, remainder8, moment_block, none };
 
 template <class T>
-inline constexpr format format_of = std::is_same_v<T, float>          ? format::fp32
-                                    : std::is_same_v<T, bf16>         ? format::bf16
-                                    : std::is_same_v<T, fp16>         ? format::fp16
-                                    : std::is_same_v<T, std::int16_t> ? format::remainder16
-                                    : std::is_same_v<T, std::int8_t>  ? format::remainder8
-                                    : std::is_same_v<T, moment_block> ? format::moment_block
-                                                                      : format::none;
+inline constexpr format format_of = [] {
+  // In the order of `format`.
+  constexpr std::array is{std::is_same_v<T, float>,       std::is_same_v<T, bf16>,
+                          std::is_same_v<T, fp16>,        std::is_same_v<T, std::int16_t>,
+                          std::is_same_v<T, std::int8_t>, std::is_same_v<T, moment_block>};
+  return static_cast<format>(std::find(is.begin(), is.end(), true) - is.begin());
+}();
 
 /// The name by which messages and checkpoints know a format.
 constexpr std::string_view format_name(format type) {
