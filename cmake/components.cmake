@@ -107,6 +107,16 @@ function(_shardstep_define_torch failure_variable)
     set(${failure_variable} "${failure}" PARENT_SCOPE)
     return()
   endif()
+  # Most builds before 2.7 have the old ABI of std::string, and would not link.
+  _shardstep_version_in("${prefix}include/torch/csrc/api/include/torch/version.h" TORCH_VERSION
+    "MAJOR;MINOR" version)
+  file(STRINGS "${_shardstep_torch_config}/TorchConfig.cmake" abi REGEX "_GLIBCXX_USE_CXX11_ABI=[01]")
+  if(abi MATCHES "ABI=0" OR (version AND version VERSION_LESS 2.7 AND NOT abi))
+    string(CONCAT failure "shardstep::torch needs libtorch 2.7 or later, or an older one with the "
+      "C++11 ABI, but ${prefix} has version '${version}' without it. Upgrade it.")
+    set(${failure_variable} "${failure}" PARENT_SCOPE)
+    return()
+  endif()
   _shardstep_add_component(torch shardstep::shardstep "${_shardstep_torch_cpu}" "${_shardstep_c10}")
   target_include_directories(shardstep::torch INTERFACE
     "${prefix}include" "${prefix}include/torch/csrc/api/include")

@@ -2,7 +2,7 @@
 #
 # Makes a dependency's usual target visible in the current directory. It takes the first of:
 #   1. the target, if it already exists
-#   2. find_package
+#   2. an installed package that is recent enough
 #   3. a pinned release, unless SHARDSTEP_FETCH_DEPENDENCIES is OFF
 # SHARDSTEP_<NAME>_URL and SHARDSTEP_<NAME>_SHA256 name another archive, such as a mirror's.
 function(shardstep_require name)
@@ -16,18 +16,20 @@ option(SHARDSTEP_FETCH_DEPENDENCIES "Download a pinned release of a missing depe
 option(SHARDSTEP_USE_OPENMP "Run steps on OpenMP's threads where the compiler has it" ON)
 option(SHARDSTEP_USE_LIBURING "Offload to files through io_uring where liburing is found" ON)
 
-# Sets target, debian_package, url and sha256; and include_dir where headers are all we use.
+# Sets target, debian_package, oldest, url and sha256; and include_dir where headers are all we use.
 macro(_shardstep_describe name)
   unset(include_dir)
   if("${name}" STREQUAL "xsimd")
     set(target xsimd)
     set(debian_package libxsimd-dev)
+    set(oldest 8.0)
     set(url https://github.com/xtensor-stack/xsimd/archive/14.2.0.tar.gz)
     set(sha256 21e841ab684b05331e81e7f782431753a029ef7b7d9d6d3ddab837e7782a40ee)
     set(include_dir include)
   elseif("${name}" STREQUAL "nlohmann_json")
     set(target nlohmann_json::nlohmann_json)
     set(debian_package nlohmann-json3-dev)
+    set(oldest 3.8)
     set(url https://github.com/nlohmann/json/archive/v3.12.0.tar.gz)
     set(sha256 4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
     set(include_dir single_include)
@@ -35,29 +37,34 @@ macro(_shardstep_describe name)
     # Not xxHash's own target name: that one has a library, which the caller may want.
     set(target shardstep::xxhash)
     set(debian_package libxxhash-dev)
+    set(oldest 0.8)
     set(url https://github.com/Cyan4973/xxHash/archive/v0.8.3.tar.gz)
     set(sha256 aae608dfe8213dfd05d909a57718ef82f30722c392344583d3f39050c7f29a80)
     set(include_dir .)
   elseif("${name}" STREQUAL "Eigen3")
     set(target Eigen3::Eigen)
     set(debian_package libeigen3-dev)
+    set(oldest 3.4)
     set(url https://gitlab.com/libeigen/eigen/-/archive/5.0.1/eigen-5.0.1.tar.gz)
     set(sha256 e9c326dc8c05cd1e044c71f30f1b2e34a6161a3b6ecf445d56b53ff1669e3dec)
     set(include_dir .)
   elseif("${name}" STREQUAL "CLI11")
     set(target CLI11::CLI11)
     set(debian_package libcli11-dev)
+    set(oldest 2.1)
     set(url https://github.com/CLIUtils/CLI11/archive/v2.7.2.tar.gz)
     set(sha256 46eef3101da70852ec7af026e09d485ccee81813331c8c6052d39344443b83da)
     set(include_dir include)
   elseif("${name}" STREQUAL "Catch2")
     set(target Catch2::Catch2)
     set(debian_package catch2)
+    set(oldest 2.13)
     set(url https://github.com/catchorg/Catch2/archive/v3.16.0.tar.gz)
     set(sha256 0957cae5821b17ce07f0833aaa52b5137643a8382203221f363a8303c109af34)
   elseif("${name}" STREQUAL "benchmark")
     set(target benchmark::benchmark)
     set(debian_package libbenchmark-dev)
+    set(oldest 1.5)
     set(url https://github.com/google/benchmark/archive/v1.9.5.tar.gz)
     set(sha256 9631341c82bac4a288bef951f8b26b41f69021794184ece969f8473977eaa340)
     set(BENCHMARK_ENABLE_TESTING OFF)
@@ -76,35 +83,75 @@ macro(_shardstep_describe name)
   endif()
 endmacro()
 
+# Sets a variable to the version that a header's macros <prefix>_<part> spell; empty if they do not.
+function(_shardstep_version_in header prefix parts result)
+  set(numbers "")
+  foreach(part IN LISTS parts)
+    if(EXISTS "${header}")
+      file(STRINGS "${header}" line REGEX "^#define +${prefix}_${part} +[0-9]+" LIMIT_COUNT 1)
+      string(REGEX MATCH "${part} +([0-9]+)" line "${line}")
+      list(APPEND numbers ${CMAKE_MATCH_1})
+    endif()
+  endforeach()
+  list(JOIN numbers . version)
+  set(${result} "${version}" PARENT_SCOPE)
+endfunction()
+
+# These two define the target if they find a version from `oldest` on. They describe one that is too
+# old in the caller's `too_old`.
+
 # Debian's xxHash has no CMake package, and its header is all that we use.
-function(_shardstep_find_xxhash target)
+function(_shardstep_find_xxhash target oldest)
   if(TARGET xxHash::xxhash)
     add_library(${target} INTERFACE IMPORTED)
     target_link_libraries(${target} INTERFACE xxHash::xxhash)
   elseif(NOT CMAKE_DISABLE_FIND_PACKAGE_xxHash)
     find_path(_shardstep_xxhash_headers xxhash.h NO_CACHE)
-    if(_shardstep_xxhash_headers)
+    _shardstep_version_in("${_shardstep_xxhash_headers}/xxhash.h" XXH_VERSION "MAJOR;MINOR;RELEASE" version)
+    if(NOT version STREQUAL "" AND version VERSION_LESS oldest)
+      set(too_old "${version} in ${_shardstep_xxhash_headers}" PARENT_SCOPE)
+    elseif(_shardstep_xxhash_headers)
       add_library(${target} INTERFACE IMPORTED)
       target_include_directories(${target} INTERFACE "${_shardstep_xxhash_headers}")
     endif()
   endif()
 endfunction()
 
-function(_shardstep_find name target)
-  if(name STREQUAL "xxHash")
-    _shardstep_find_xxhash(${target})
-    return()
-  endif()
-  find_package(${name} QUIET CONFIG)
-  # Debian files xsimd under the build machine's architecture. Its cross compilers search
-  # /usr/include anyway, so that header-only packages found there are safe for them.
-  if(NOT TARGET ${target} AND NOT name STREQUAL "benchmark"
-     AND NOT CMAKE_LIBRARY_ARCHITECTURE MATCHES "^${CMAKE_HOST_SYSTEM_PROCESSOR}-"
-     AND "/usr/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
-    find_package(${name} QUIET CONFIG NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
-      PATHS /usr "/usr/lib/${CMAKE_HOST_SYSTEM_PROCESSOR}-linux-gnu/cmake")
+# Further arguments go to find_package. Asking that for `oldest` would turn away a later major
+# version, and loading an old package would take the target's name for good. So this asks for a
+# version that none has, which lists them all without loading any.
+function(_shardstep_find_package name target oldest)
+  set(chosen_before "${${name}_DIR}")
+  set(CMAKE_REQUIRE_FIND_PACKAGE_${name} OFF)
+  find_package(${name} 9999 EXACT QUIET CONFIG ${ARGN})
+  foreach(config version IN ZIP_LISTS ${name}_CONSIDERED_CONFIGS ${name}_CONSIDERED_VERSIONS)
+    cmake_path(GET config PARENT_PATH folder)
+    if(version MATCHES "^[0-9]" AND version VERSION_LESS oldest)
+      set(too_old "${version} in ${folder}" PARENT_SCOPE)
+    elseif(NOT TARGET ${target})
+      find_package(${name} QUIET CONFIG NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH PATHS "${folder}")
+    endif()
+  endforeach()
+  if(chosen_before AND NOT TARGET ${target})
+    set(${name}_DIR "${chosen_before}" CACHE PATH "" FORCE)  # The first search has erased it.
   endif()
 endfunction()
+
+macro(_shardstep_find name)
+  if("${name}" STREQUAL "xxHash")
+    _shardstep_find_xxhash(${target} ${oldest})
+  else()
+    _shardstep_find_package(${name} ${target} ${oldest})
+  endif()
+  # Debian files xsimd under the build machine's architecture. Its cross compilers search
+  # /usr/include anyway, so that header-only packages found there are safe for them.
+  if(NOT TARGET ${target} AND NOT "${name}" MATCHES "^(benchmark|xxHash)$"
+     AND NOT CMAKE_LIBRARY_ARCHITECTURE MATCHES "^${CMAKE_HOST_SYSTEM_PROCESSOR}-"
+     AND "/usr/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    _shardstep_find_package(${name} ${target} ${oldest} NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
+      PATHS /usr "/usr/lib/${CMAKE_HOST_SYSTEM_PROCESSOR}-linux-gnu/cmake")
+  endif()
+endmacro()
 
 # Unpacks an archive as `source`, or says why not. FetchContent would stop at a failed download,
 # with pages of its own log in place of our message.
@@ -132,8 +179,13 @@ endfunction()
 function(_shardstep_provide name failure_variable)
   set(${failure_variable} "" PARENT_SCOPE)
   _shardstep_describe(${name})
+  set(too_old "")
   if(NOT TARGET ${target})
-    _shardstep_find(${name} ${target})
+    _shardstep_find(${name})
+  elseif(${name}_VERSION AND ${name}_VERSION VERSION_LESS oldest)
+    string(CONCAT failure "shardstep needs ${name} ${oldest} or later, but this project has made the "
+      "target ${target} from version ${${name}_VERSION}. Upgrade that one.")
+    set(${failure_variable} "${failure}" PARENT_SCOPE)
   endif()
   if(TARGET ${target})
     return()
@@ -149,9 +201,14 @@ function(_shardstep_provide name failure_variable)
       set(reason "downloads are switched off")
     endif()
     if(reason)
+      set(found "there is no target ${target}, find_package found none")
+      set(remedy "Install it (apt-get install ${debian_package})")
+      if(too_old)
+        set(found "only version ${too_old} was found")
+        set(remedy "Install a newer one")
+      endif()
       string(CONCAT failure
-        "shardstep needs ${name}: there is no target ${target}, find_package found none, and "
-        "${reason}. Install it (apt-get install ${debian_package}), add its prefix to "
+        "shardstep needs ${name} ${oldest} or later: ${found}, and ${reason}. ${remedy}, add its prefix to "
         "CMAKE_PREFIX_PATH, or set ${prefix}_URL to a copy of the release.")
       set(${failure_variable} "${failure}" PARENT_SCOPE)
       return()
