@@ -57,11 +57,11 @@ function(shardstep_skip_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
 endfunction()
 
-# How tests start MPI; empty unless it is Open MPI.
+# How tests start MPI; empty unless it is Open MPI or MPICH.
 set(mpi_local "")
 if(TARGET shardstep::mpi)
   execute_process(COMMAND mpirun --version OUTPUT_VARIABLE launcher ERROR_QUIET)
-  if(launcher MATCHES "Open MPI")
+  if(launcher MATCHES "Open MPI|HYDRA")
     set(mpi_local ${PROJECT_SOURCE_DIR}/scripts/mpi-local)
   endif()
 endif()

@@ -1,7 +1,6 @@
 // Fits a libtorch layer to a linear map with the fused Lion, under one of libtorch's schedulers.
 
 #include <iostream>
-#include <memory>
 #include <vector>
 
 #include <torch/nn/modules/linear.h>
@@ -17,12 +16,10 @@ int main() {
   const torch::Tensor y = x.matmul(torch::rand({16, 4})) + 0.5;
   torch::nn::Linear model(16, 4);
 
-  // The weight gets the optimizer's rule, and the bias one of its own, without decay.
-  std::vector<torch::optim::OptimizerParamGroup> groups;
-  groups.emplace_back(std::vector{model->weight});
-  groups.emplace_back(std::vector{model->bias},
-                      std::make_unique<ss::torch_options<ss::lion>>(ss::lion{.lr = 2e-2}));
-  ss::torch_optimizer<ss::lion> optimizer(groups, {.lr = 2e-2, .weight_decay = 1e-3});
+  // The weight gets the optimizer's rule, and the bias the same rule without decay.
+  ss::torch_optimizer<ss::lion> optimizer(std::vector{model->weight},
+                                          {.lr = 2e-2, .weight_decay = 1e-3});
+  optimizer.add_param_group({model->bias}, [](ss::lion& rule) { rule.weight_decay = 0; });
   torch::optim::StepLR schedule(optimizer, /*step_size=*/100, /*gamma=*/0.5);
 
   torch::Tensor loss;

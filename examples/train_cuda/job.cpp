@@ -148,14 +148,16 @@ void write_id(const fs::path& file, std::span<const std::byte> id) {
 
 void wait_for_id(const fs::path& file, std::span<std::byte> id,
                  std::chrono::duration<double> timeout) {
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
-  while (!std::ifstream(file, std::ios::binary)
-              .read(reinterpret_cast<char*>(id.data()), std::ssize(id))) {
-    if (std::chrono::steady_clock::now() > deadline) {
+  // Counting the naps leaves out any time for which the job is suspended.
+  constexpr std::chrono::milliseconds nap{20};
+  for (int naps = 0; !std::ifstream(file, std::ios::binary)
+                          .read(reinterpret_cast<char*>(id.data()), std::ssize(id));
+       ++naps) {
+    if (naps * nap > timeout) {
       throw std::runtime_error("rank 0 left no id in " + file.string() +
                                " in time; check that all ranks see that path, or raise --timeout");
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds{20});
+    std::this_thread::sleep_for(nap);
   }
 }
 

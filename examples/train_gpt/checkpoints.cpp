@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 namespace ss = shardstep;
 
 constexpr const char* done_key = "steps done";
+constexpr const char* head_name = "lm_head.weight";
 
 std::string text_of(double rate) {
   std::ostringstream text;
@@ -48,10 +49,31 @@ ss::tensor_renamer names_in_files(const settings& run) {
   return [&run](const std::string& name) { return run.name_prefix + name; };
 }
 
-/// Some files also hold the causal masks, or the tied embedding a second time.
-bool is_redundant(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name == "lm_head.weight";
+/// Some files also hold the causal masks.
+bool is_a_mask(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+}
+
+/// Others hold the tied embedding a second time, as the head. This loads the head in the
+/// embedding's place, and refuses the model if that changes anything.
+void require_tied_head(sharded_gpt& model, const settings& run) {
+  const std::string before = model.weights_hash();
+  const auto head_only = [](const std::string& name) {
+    return name == "wte.weight" ? head_name : "";
+  };
+  const std::string fault = "the weights in '" + run.model_dir + "' have an '" + head_name +
+                            "' that differs from '" + run.name_prefix +
+                            "wte.weight', and train_gpt " +
+                            "implements only a tied head; give --model a model that has one";
+  try {
+    ss::load_weights(model.optimizer(), run.model_dir,
+                     {.name_in_file = head_only, .allow_missing = true});
+  } catch (const ss::usage_error&) {
+    throw std::runtime_error(fault);  // It has another shape or type.
+  }
+  if (model.weights_hash() != before) {
+    throw std::runtime_error(fault);
+  }
 }
 
 void make_writable_folder(const std::string& flag, const fs::path& folder) {
@@ -96,11 +118,13 @@ settings prepare_outputs(settings run) {
   return run;
 }
 
-void load_model(ss::any_optimizer<>& optimizer, const settings& run) {
+void load_model(sharded_gpt& model, const settings& run) {
   const ss::loaded_weights loaded =
-      ss::load_weights(optimizer, run.model_dir, {.name_in_file = names_in_files(run)});
+      ss::load_weights(model.optimizer(), run.model_dir, {.name_in_file = names_in_files(run)});
   for (const std::string& name : loaded.unused) {
-    if (!is_redundant(name)) {
+    if (name == head_name) {
+      require_tied_head(model, run);
+    } else if (!is_a_mask(name)) {
       throw std::runtime_error("the weights in '" + run.model_dir + "' include '" + name +
                                "', which the GPT-2 of its config.json lacks; give --model a " +
                                "language model's folder, with the config.json that belongs to it");

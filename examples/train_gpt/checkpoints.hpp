@@ -9,6 +9,7 @@
 #include "corpus.hpp"
 #include "recipe.hpp"
 #include "settings.hpp"
+#include "sharded_gpt.hpp"
 
 namespace train_gpt {
 
@@ -16,7 +17,7 @@ namespace train_gpt {
 /// Returns the settings to run with, which never remove the checkpoints of another run.
 settings prepare_outputs(settings run);
 
-void load_model(shardstep::any_optimizer<>& optimizer, const settings& run);
+void load_model(sharded_gpt& model, const settings& run);
 
 /// `done` counts the steps that overflowed too, as the batches and the schedule do.
 void save(shardstep::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,

@@ -48,6 +48,11 @@ std::string contents_of(const fs::path& file) {
   }
   std::ostringstream contents;
   contents << stream.rdbuf();
+  if (contents.view().starts_with("version https://git-lfs.github.com/spec/")) {
+    throw std::runtime_error(
+        "cannot use '" + file.string() +
+        "': it is a Git LFS pointer, and not the file itself; run git lfs pull");
+  }
   return contents.str();
 }
 

@@ -28,6 +28,9 @@ std::uint64_t little_endian(std::string_view bytes, std::size_t first, std::size
 token_sequence::token_sequence(std::string contents, std::string_view source,
                                std::size_t vocabulary)
     : contents_(std::move(contents)) {
+  if (contents_.starts_with("version https://git-lfs.github.com/spec/")) {
+    refuse_data(source, "is only a Git LFS pointer; run git lfs pull");
+  }
   using std::to_string;
   if (is_text()) {
     if (vocabulary != byte_vocabulary) {

@@ -22,6 +22,8 @@ class token_sequence {
   [[nodiscard]] std::string unit() const { return is_text() ? "bytes" : "tokens"; }
   [[nodiscard]] std::size_t size() const;
   [[nodiscard]] token operator[](std::size_t index) const;
+  /// For processes of one program to compare.
+  [[nodiscard]] std::size_t hash() const { return std::hash<std::string>{}(contents_); }
 
  private:
   std::string contents_;

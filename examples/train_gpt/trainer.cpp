@@ -207,6 +207,19 @@ void print_sample(const settings& run, const corpus& data, std::span<const std::
   }
 }
 
+/// Each process has read the data and the model's config itself, and the hosts' files may differ.
+void require_same_inputs(const settings& run, const corpus& data, ss::communicator_ref ranks) {
+  const auto require_same = [&](std::size_t mine, const std::string& what) {
+    if (std::ranges::count(ss::gather_values(ranks, mine), mine) != ranks.size()) {
+      throw std::runtime_error("the ranks do not all find the same " + what +
+                               "; give every host the same copy");
+    }
+  };
+  require_same(data.tokens().hash(), "data in " + data_name(run));
+  require_same(run.model.heads,
+               "number of heads");  // The optimizer compares all that shows in a shape.
+}
+
 /// Every rank runs all of this; rank 0 alone is heard.
 void train_on_rank(const settings& run, const recipe& chosen, const corpus& data,
                    std::span<const std::string> spellings, const ss::cpu<>& device,
@@ -216,9 +229,10 @@ void train_on_rank(const settings& run, const recipe& chosen, const corpus& data
       std::cerr << "train_gpt: " + note + '\n';
     }
   }
+  require_same_inputs(run, data, ranks);
   sharded_gpt model(run, chosen, ranks, device);
   if (!run.model_dir.empty()) {
-    load_model(model.optimizer(), run);
+    load_model(model, run);
   }
 
   std::ostream silence(nullptr);

@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/deepspeed/read_config.hpp>
 #include <shardstep/shardstep.hpp>
 
@@ -20,6 +21,9 @@ template <compute_device Device = cpu<>>
     detail::fail("the config's batch was worked out for ", settings.ranks, " ranks, but there are ",
                  ranks.size(), "; give read_config {.ranks = ", ranks.size(), "}");
   }
+  // The optimizer compares its own settings, but each rank may have read another file.
+  detail::require_same_setup(
+      ranks, detail::concat("a micro-batch of ", settings.micro_batch_size, " in its config"));
   return any_optimizer<Device>(std::move(model), settings.rule, settings.precision, settings.stage,
                                ranks, settings.options, device);
 }

@@ -69,14 +69,20 @@ TEST_CASE("batch sizes that cannot hold are refused") {
   test::check_refused("{}", "trainer_values.ranks is 0", {.ranks = 0});
 }
 
-TEST_CASE("for memory, batch sizes only have to tell whether gradients accumulate") {
+TEST_CASE("for memory, batch sizes only have to agree on some number of ranks") {
   const auto steps_in = [](const std::string& keys) {
     return parse(ss::detail::configs::purpose::memory, keys, "f", batch_trainer())
         .options.max_micro_batches;
   };
-  CHECK(steps_in(batch_keys("999", "6", "10")) == 10);
-  CHECK(steps_in(batch_keys("13", "6", "null")) == 2);
-  CHECK(steps_in(batch_keys("4", "6", "null")) == 1);
+  CHECK(steps_in(batch_keys("960", "6", "10")) == 10);
+  CHECK(steps_in(batch_keys("18", "6", "null")) == 2);
+  CHECK(steps_in(batch_keys("6", "6", "null")) == 1);
+  for (const std::string& keys : {batch_keys("4", "4", "4"), batch_keys("999", "6", "10"),
+                                  batch_keys("13", "6", "null"), batch_keys("13", "null", "2")}) {
+    CHECK_THAT(test::refusal([&] { steps_in(keys); }),
+               test::contains("no number of ranks satisfies these batch sizes"));
+    test::check_refused(keys, "no number of ranks satisfies", batch_trainer());
+  }
   CHECK(steps_in(batch_keys("null", "6", "null")) == 1);
   CHECK(steps_in(batch_keys("TOTAL", "{{micro}}", "$STEPS")) == 5);
 }

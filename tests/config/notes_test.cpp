@@ -83,3 +83,28 @@ TEST_CASE("for memory, only what may bear on it is reported") {
         "f:4: zero_optimization.mics_shard_size: no effect: there is one copy, sharded over all "
         "ranks\n");
 }
+
+TEST_CASE("what older releases of DeepSpeed did otherwise gets a note") {
+  const auto all_notes = [](const char* text) {
+    return test::notes_of(parse(ss::detail::configs::purpose::training, text, "f", {}));
+  };
+  CHECK_THAT(all_notes("{}"),
+             test::contains("gradient_clipping: left out, it is 1 as in DeepSpeed since 0.19.3"));
+  CHECK(all_notes(R"({"gradient_clipping": 1})").empty());
+  test::check_noted(
+      R"({"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 0, "cycle_max_lr": 1, "cycle_first_stair_count": 5}}})",
+      "cycle_first_stair_count: the rate moves in stairs");
+}
+
+TEST_CASE("the short spellings of DeepSpeed's keys are known") {
+  const std::string notes =
+      test::notes_of(test::read(R"({"deterministic_mode": true, "zero_optimization": {
+      "module_granularity_threshold": 0, "use_all_reduce_for_fetch_params": false, "allgather_sequential": false}})"));
+  CHECK_THAT(notes,
+             test::contains("allgather_sequential: no effect") && !test::contains("unknown key"));
+}
+
+TEST_CASE("a Git LFS pointer in place of a config says how to get the file") {
+  test::check_refused("version https://git-lfs.github.com/spec/v1\noid sha256:0123\n",
+                      "run git lfs pull");
+}

@@ -17,9 +17,14 @@ namespace ds = shardstep::deepspeed;
 
 namespace test {
 
-/// Reads `text` as if it were the file "ds.json".
+/// Reads `text` as if it were the file "ds.json". Few of the tests' configs mention clipping, so
+/// the note about that is left out; notes_test.cpp checks it.
 inline ds::config read(std::string_view text, const ds::trainer_values& trainer = {}) {
-  return parse(ss::detail::configs::purpose::training, text, "ds.json", trainer);
+  ds::config config = parse(ss::detail::configs::purpose::training, text, "ds.json", trainer);
+  std::erase_if(config.notes, [](const std::string& note) {
+    return note.find("gradient_clipping: left out") != std::string::npos;
+  });
+  return config;
 }
 
 inline std::string notes_of(const ds::config& config) {

@@ -33,8 +33,8 @@ void check_checkpoints(const job& run) {
   on_gpu_every_way([&] {
     CHECK(difference_in_training(run, expected, detour) == none);
     // It has the checksums of all the other files.
-    CHECK(contents_of(latest_in(from_gpu.path()) + "/manifest.json") ==
-          contents_of(latest_in(from_cpu.path()) + "/manifest.json"));
+    CHECK(manifest_apart_from_its_run(latest_in(from_gpu.path())) ==
+          manifest_apart_from_its_run(latest_in(from_cpu.path())));
   });
 }
 

@@ -3,19 +3,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdio>
-#include <fstream>
-#include <functional>
-#include <iterator>
 #include <string>
 #include <vector>
-
-#include <fcntl.h>
-#include <unistd.h>
 
 #include "cuda/on_stand_in.hpp"
 #include "cuda/trainer.hpp"
 #include "support/catch.hpp"
 #include "support/scratch_folder.hpp"
+#include "support/standard_error.hpp"
 
 namespace test::gpu {
 namespace {
@@ -30,20 +25,6 @@ job with_parameters(job run, std::size_t count) {
   run.how.layout = {};
   run.how.layout.add_unit("w", {{.name = "w", .shape = {count}}});
   return run;
-}
-
-std::string standard_error_of(const std::function<void()>& work) {
-  const scratch_folder folder;
-  const std::string path = folder.path() + "/errors";
-  const int usual = dup(STDERR_FILENO);
-  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-  dup2(file, STDERR_FILENO);
-  const std::string error = error_of(work);
-  dup2(usual, STDERR_FILENO);
-  close(usual);
-  close(file);
-  std::ifstream text(path);
-  return error == no_error ? std::string(std::istreambuf_iterator<char>(text), {}) : error;
 }
 
 TEST_CASE("a GPU rank pins what the plan says, in every tier and precision") {

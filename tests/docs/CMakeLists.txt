@@ -15,5 +15,5 @@ if(mpi_local)
   # Open MPI frees little of what it allocates.
   set_tests_properties(docs_test.mpi PROPERTIES TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 else()
-  shardstep_skip_test(docs_test.mpi "it needs Open MPI")
+  shardstep_skip_test(docs_test.mpi "it needs Open MPI or MPICH")
 endif()

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstddef>
+#include <cstdlib>
 #include <exception>
 #include <iostream>
 #include <stdexcept>
@@ -10,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "zero/trainer.hpp"
@@ -40,6 +42,36 @@ void stop_during_transfers(ss::communicator_ref ranks, bool guilty) {
   }
 }
 
+/// Every process is stopped for longer than the timeout, while the others wait for the last rank.
+void be_suspended(ss::communicator_ref ranks) {
+  (void)ss::gather_values(ranks, 0);
+  std::jthread scheduler;
+  if (ranks.rank() % ranks.ranks_in_process() == 0) {
+    scheduler = std::jthread([] {
+      std::this_thread::sleep_for(200ms);
+      const std::string id = std::to_string(getpid());
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs a command
+      [[maybe_unused]] const int status =
+          std::system(("kill -STOP " + id + "; sleep 2.5; kill -CONT " + id).c_str());
+    });
+  }
+  for (int naps = 0; ranks.rank() == ranks.size() - 1 && naps < 8; ++naps) {
+    std::this_thread::sleep_for(100ms);
+  }
+  (void)ss::gather_values(ranks, 0);
+}
+
+/// In the parent, it throws unless the child ends with `expected`.
+bool forks(int expected) {
+  const pid_t child = fork();
+  int status = 0;
+  if (child != 0 &&
+      (waitpid(child, &status, 0) < 0 || !WIFEXITED(status) || WEXITSTATUS(status) != expected)) {
+    throw std::runtime_error("the child ended with status " + std::to_string(status));
+  }
+  return child == 0;
+}
+
 void work(const std::string& fault, ss::communicator_ref ranks) {
   const auto is_mine = [&](const char* name) {
     return fault == name && ranks.rank() == ranks.size() - 1;
@@ -48,10 +80,21 @@ void work(const std::string& fault, ss::communicator_ref ranks) {
     stop_during_transfers(ranks, is_mine("stops-in-transfer"));
   }
   test::job run = test::job_at(3, ranks.size());
-  run.how.options.overlap = fault != "no-overlap";
+  run.how.options.overlap = fault != "no-overlap" && fault != "aborts-from-a-thread";
   test::trainer self(run, ranks);
   self.iterate();
   self.backward(self.unit("head"));
+  if (fault == "suspended") {
+    be_suspended(ranks);
+  }
+  // One child goes on training, and is refused. The other destroys all that its parent has built.
+  if (is_mine("forks") && !forks(1) && forks(0)) {
+    return;
+  }
+  if (is_mine("aborts-from-a-thread")) {
+    std::thread([&] { abort_if_possible(ranks, "a watchdog gave up"); }).join();
+    return;
+  }
   if (is_mine("throws")) {
     throw std::runtime_error("a bad batch");
   }
@@ -92,7 +135,8 @@ int with_own_mpi(const std::string& fault, std::chrono::seconds timeout) {
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
   const std::string& fault = words.at(2);
-  const std::chrono::seconds timeout = fault.starts_with("st") && fault != "strays" ? 2s : 1h;
+  const bool waits = fault == "suspended" || (fault.starts_with("st") && fault != "strays");
+  const std::chrono::seconds timeout = waits ? 2s : 1h;
   const auto as_rank = [&](ss::communicator_ref ranks) { work(fault, ranks); };
 #ifdef SHARDSTEP_TEST_MPI
   if (words[1] == "own-mpi") {

@@ -23,6 +23,8 @@ job=("${launch[@]}" 3 "$bin/faulty_job" mpi)
 late='rank 2 did not join all_gather within 2 s.*\(rank [01] was (gathering|reducing) [a-z]+\)'
 
 ends well '' "${job[@]}" none
+ends well '' "${job[@]}" suspended
+ends well 'cannot be used after fork' "${job[@]}" forks
 ends badly 'a bad batch' "${job[@]}" throws
 ends badly 'rank 2 has already finished.*was gathering' "${job[@]}" returns
 ends badly 'rank 2 is gathering embedding while rank 0 is gathering block' "${job[@]}" strays
@@ -39,6 +41,7 @@ ends badly 'in MPI_Finalize, but rank 2 did not finish' "${job[@]}" stalls-at-th
 
 own=("${launch[@]}" 3 "$bin/faulty_job" own-mpi)
 ends well 'nothing was thrown' "${own[@]}" no-overlap
+ends badly 'rank 2 failed: a watchdog gave up' "${own[@]}" aborts-from-a-thread
 ends badly 'MPI_THREAD_MULTIPLE, or set overlap to false' "${own[@]}" none
 
 if [[ ! -x $bin/train_gpt ]]; then
@@ -52,4 +55,11 @@ saves=$(mktemp -d)
 trap 'rm -rf "$saves"' EXIT
 quietly "${gpt[@]}" --ranks 4 --zero 1 --steps 2 --save "$saves"
 ends well "after step 2.*$hash" "${launch[@]}" 4 "${gpt[@]}" --{save,resume}="$saves" --comm mpi
+mkdir "$saves"/{0,1}
+for host in 0 1; do
+  yes "the text of host $host" | head -n 100 >"$saves/$host/text" || true
+done
+# shellcheck disable=SC2016 # each rank's own shell expands these
+on_own_host=(bash -c 'cd "$0/${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" && exec "$@"' "$saves")
+ends badly 'do not all find the same data' "${launch[@]}" 2 "${on_own_host[@]}" "${gpt[@]}" --data text --comm mpi
 ends badly '--ranks is 3, but MPI started 2' "${launch[@]}" 2 "${gpt[@]}" --ranks 3 --comm mpi

@@ -159,3 +159,14 @@ TEST_CASE("a span maps as a row-major matrix of its shape, and no other") {
   CHECK_THAT(refusal({2, 4}), test::contains("[2, 4] has 8 elements but the span has 6"));
   CHECK_THAT(refusal({1, 2, 3}), test::contains("[1, 2, 3] is not a matrix's"));
 }
+
+TEST_CASE("a strided vector is refused however it is reshaped") {
+  by_columns m = random_matrix(1, 4, 4);
+  const auto refused = [](auto&& view) { return test::refusal([&] { (void)ss::spans_of(view); }); };
+  CHECK_THAT(refused(m.diagonal().reshaped(1, 4)), test::contains("not contiguous"));
+  CHECK_THAT(refused(m.diagonal().reshaped(2, 2)), test::contains("not contiguous"));
+  CHECK_THAT(refused(m.diagonal().reshaped(1, 4).transpose()), test::contains("not contiguous"));
+  CHECK_THAT(refused(m.diagonal().reshaped(1, 4).leftCols(3)), test::contains("not contiguous"));
+  CHECK(std::get<0>(ss::spans_of(m.col(1).reshaped(1, 4))).data() == &m(0, 1));
+  CHECK(std::get<0>(ss::spans_of(m.reshaped(2, 8))).size() == 16);
+}

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "interop/libtorch_support.hpp"
+#include "support/standard_error.hpp"
 
 namespace {
 
@@ -69,4 +70,28 @@ TEST_CASE("an archive that does not fit is refused, and changes nothing") {
   test::train(optimizer, ours, 3, 4);
   test::train(other, untroubled, 1, 4);
   CHECK(test::differences(ours, untroubled) == 0);
+}
+
+TEST_CASE("a load says which settings are not the saved ones") {
+  const test::tensors p = test::make_parameters();
+  ss::torch_optimizer<ss::adamw> original(p, {.lr = 0.125, .weight_decay = 0.25});
+  original.param_groups()[0].options().set_lr(0.0625);
+  const auto told = [&](const ss::adamw& rule) {
+    ss::torch_optimizer<ss::adamw> resumed(p, rule);
+    return test::standard_error_of([&] { restore(resumed, saved(original)); });
+  };
+  CHECK(told({.lr = 0.125, .weight_decay = 0.25}).empty());
+  CHECK_THAT(told({.lr = 0.125, .weight_decay = 0.5}),
+             test::contains("weight_decay = 0.25, and this optimizer has 0.5"));
+  CHECK_THAT(told({.lr = 0.5, .weight_decay = 0.25}),
+             test::contains("initial_lr = 0.125, and this optimizer has 0.5"));
+}
+
+TEST_CASE("a group that changes only its decay keeps the optimizer's rate") {
+  const test::tensors p = test::make_parameters();
+  ss::torch_optimizer<ss::adamw> optimizer(test::tensors{p[0]}, {.lr = 1e-5, .beta2 = 0.95});
+  optimizer.add_param_group({p[1]}, [](ss::adamw& rule) { rule.weight_decay = 0; });
+  const auto& rule =
+      dynamic_cast<ss::torch_options<ss::adamw>&>(optimizer.param_groups().at(1).options()).rule;
+  CHECK((rule.lr == 1e-5 && rule.beta2 == 0.95 && rule.weight_decay == 0));
 }

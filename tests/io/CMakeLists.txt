@@ -8,7 +8,8 @@ target_compile_definitions(shardstep_test_checkpoints
 set(cases shardstep_test_checkpoints shardstep_test_disk)
 
 shardstep_add_test(io_test
-  SOURCES bad_files_test.cpp folder_test.cpp killed_test.cpp loading_test.cpp weights_test.cpp
+  SOURCES bad_files_test.cpp folder_test.cpp killed_test.cpp loading_test.cpp ranges_test.cpp
+          settings_test.cpp two_hosts_test.cpp weights_test.cpp
   LIBRARIES ${cases} shardstep_test_on_threads)
 
 add_executable(dying_job dying_job.cpp)
@@ -28,7 +29,7 @@ if(mpi_local)
   add_test(NAME io_mpi_test COMMAND ${mpi_local} shm 5 $<TARGET_FILE:io_mpi_test> --order decl)
   set_tests_properties(io_mpi_test PROPERTIES TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 else()
-  shardstep_skip_test(io_mpi_test "it needs Open MPI")
+  shardstep_skip_test(io_mpi_test "it needs Open MPI or MPICH")
 endif()
 
 # What interchange.py drives; and libFuzzer's target, for clang-tidy. CI has a stage for each.

@@ -5,12 +5,14 @@
 #include <cstring>
 #include <filesystem>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include <sys/stat.h>
 
 #include "io/alone.hpp"
+#include "io/process_usage.hpp"
 
 namespace test {
 namespace {
@@ -90,6 +92,58 @@ TEST_CASE("a safetensors file that is wrong is refused, with the cause") {
   check_refusal(here, here.at("absent"), "No such file");
   CHECK_THAT(refusal([&] { load_weights(*here, here.folder); }),
              contains("has no model.safetensors"));
+}
+
+TEST_CASE("a Git LFS pointer in place of any file says how to get the file") {
+  const alone here(two_weights());
+  const std::string pointer =
+      "version https://git-lfs.github.com/spec/v1\noid sha256:" + std::string(64, 'a') +
+      "\nsize 548105171\n";
+  for (const char* name : {"model.safetensors", "index.json"}) {
+    write_file(here.at(name), pointer);
+    check_refusal(here, here.at(name), "run git lfs pull");
+  }
+  for (const char* name : {"/weights-00000.safetensors", "/manifest.json"}) {
+    const std::string checkpoint = save(*here, here.folder);
+    write_file(checkpoint + name, pointer);
+    check_refusal(here, checkpoint, "run git lfs pull");
+  }
+  write_file(here.at("pytorch_model.bin"), "PK\x03\x04" + std::string(100, '\x08'));
+  check_refusal(here, here.at("pytorch_model.bin"), "as torch.save writes");
+}
+
+TEST_CASE("JSON of the longest length is refused in bounded memory, whatever fills it") {
+  if (!memory_is_measurable || !reset_peak_memory()) {
+    WARN("skipped: the memory that a refusal takes, which cannot be measured here");
+    return;
+  }
+  const alone here(two_weights());
+  const auto filled = [](const char* start, char filler, const char* end) {
+    return start + std::string((32U << 20U) - 32, filler) + end;
+  };
+  const auto check = [&](const char* name, const std::string& cause) {
+    reset_peak_memory();
+    const long before = process_status("VmRSS:");
+    check_refusal(here, here.at(name), cause);
+    CHECK(process_status("VmHWM:") - before < 100 * 1024);
+  };
+  const std::vector<std::tuple<const char*, char, const char*>> cases{
+      {"{", '\n', "x"},
+      {R"({"a\\\"":)", '\t', "x"},
+      {R"({"a":")", 'a', "\x01"},
+      {R"({"a":{"b":")", 'a', "\"x"},
+      {R"({"a":)", '9', "}"}};
+  for (const auto& [start, filler, end] : cases) {
+    CAPTURE(start, filler);
+    write_file(here.at("bad"), safetensors(filled(start, filler, end)));
+    check("bad", "not valid");
+  }
+  write_file(here.at("long"),
+             safetensors(R"({"__metadata__":{"a":")" + repeated(R"(\"\\)", 1 << 20) + "\"}," +
+                         entry("w") + "}"));
+  write_file(here.at("bad.json"), filled("{", '\r', "x"));
+  check("bad.json", "not valid");
+  CHECK(load_weights(*here, here.at("long")).missing.empty());
 }
 
 TEST_CASE("other types are refused only where they are wanted, and data need not be aligned") {

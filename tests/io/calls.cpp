@@ -82,6 +82,13 @@ std::vector<std::string> tree_of(const std::string& folder) {
   return paths;
 }
 
+std::string manifest_apart_from_its_run(const std::string& checkpoint) {
+  std::string text = contents_of(checkpoint + "/manifest.json");
+  const std::string_view before_id = R"("id":")";
+  text.erase(text.find(before_id) + before_id.size(), ss::detail::hex_digits);
+  return text.substr(ss::detail::checksummed_from);
+}
+
 void forge_manifest(const std::string& checkpoint, std::string_view old_text,
                     std::string_view new_text) {
   std::string text = contents_of(checkpoint + "/manifest.json");

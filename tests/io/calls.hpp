@@ -49,6 +49,9 @@ void write_file(const std::string& file, std::string_view contents);
 /// All files and folders below, relative to it and sorted.
 std::vector<std::string> tree_of(const std::string& folder);
 
+/// The text of a manifest, without the run's random id and the checksum that covers it.
+std::string manifest_apart_from_its_run(const std::string& checkpoint);
+
 /// Replaces some of a checkpoint's manifest, and gives it the checksum that it then needs.
 void forge_manifest(const std::string& checkpoint, std::string_view old_text,
                     std::string_view new_text);

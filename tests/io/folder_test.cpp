@@ -11,6 +11,8 @@
 #include <unistd.h>
 
 #include "io/alone.hpp"
+#include "offload/faulty_disk.hpp"
+#include "support/standard_error.hpp"
 
 namespace test {
 namespace {
@@ -86,6 +88,37 @@ TEST_CASE("nothing is removed that this training did not write") {
   }
 }
 
+TEST_CASE("two runs in one folder keep their own checkpoints, and are told of each other") {
+  const alone first;
+  const alone second;
+  const std::string& folder = first.folder;
+  const std::string only = save(*first, folder, 2);
+  std::string told = standard_error_of([&] { save(*second, folder, 2); });
+  CHECK_THAT(told, contains("is shared with another run, which saved '" + only + "'"));
+  save(*second, folder, 2);
+  const std::string third = save(*second, folder, 2);
+
+  const alone resumed;
+  const loaded found = load_latest(*resumed, folder).value_or(loaded{});
+  REQUIRE(found.warnings.size() == 1);
+  CHECK_THAT(found.warnings[0],
+             contains("shared with another run") && contains(only) && contains(third));
+  std::string fourth;
+  told = standard_error_of([&] { fourth = save(*resumed, folder, 2); });
+  CHECK(told.empty());
+  CHECK(checkpoints_in(folder) == names{fourth, third, only});
+}
+
+TEST_CASE("a read error is not taken for damage, since a network gives it for sound files") {
+  const alone here;
+  save(*here, here.folder);
+  save(*here, here.folder);
+  const faulty_disk disk({.failing_transfer = 1});
+  CHECK_THAT(error_of([&] { load_latest(*here, here.folder); }),
+             contains("cannot read") && contains("Input/output error"));
+  CHECK(load_latest(*here, here.folder).value_or(loaded{}).path == latest_in(here.folder));
+}
+
 TEST_CASE("resuming never starts afresh, or falls back, over anything but damage") {
   alone here;
   const std::string older = save(*here, here.folder);
@@ -114,10 +147,15 @@ TEST_CASE("resuming never starts afresh, or falls back, over anything but damage
 TEST_CASE("a folder in which another job is saving is left to it") {
   alone here;
   fs::create_directory(here.at("checkpoint-000001-step-0.partial"));
-  const int other_job = open(here.folder.c_str(), O_RDONLY, 0);
+  // A job on another host of NFS shows only in the lock file, and one of the first releases only in
+  // the lock on the folder.
+  const int other_job = GENERATE(true, false)
+                            ? open(here.at(".shardstep-lock").c_str(), O_RDWR | O_CREAT, 0600)
+                            : open(here.folder.c_str(), O_RDONLY, 0);
+  const names before = tree_of(here.folder);
   REQUIRE(flock(other_job, LOCK_EX) == 0);
   CHECK_THAT(refusal([&] { save(*here, here.folder); }), contains("another job is saving"));
-  CHECK(tree_of(here.folder).size() == 1);
+  CHECK(tree_of(here.folder) == before);
   close(other_job);
   CHECK(save(*here, here.folder) == here.at("checkpoint-000002-step-0"));
   CHECK(tree_of(here.folder).size() == 5);
@@ -167,7 +205,7 @@ TEST_CASE("ranks that do not see the same folder are told so") {
   }
   CHECK_THAT(errors[0],
              contains(".partial'; keep checkpoints on a file system that every rank sees") &&
-                 contains("step-0'; keep checkpoints"));
+                 contains("'saves'; keep checkpoints"));
   CHECK(errors[1] == errors[0]);
   CHECK(tree_of(machines[0].path()).size() == 9);
 }

@@ -32,7 +32,7 @@ void read_safetensors(std::string_view file) {
   const ss::index_range data{std::min(file.size(), file.find_first_not_of(' ', end + 2)),
                              file.size()};
   for (const auto& [name, entry] :
-       ss::detail::parse_safetensors_header(file.substr(8, end - 6), data, "f")) {
+       ss::detail::parse_safetensors_header(std::string{file.substr(8, end - 6)}, data, "f")) {
     require(data.begin <= entry.bytes.begin && entry.bytes.begin <= entry.bytes.end &&
             entry.bytes.end <= data.end);
     require(entry.type == nullptr || entry.shape.size() == entry.bytes.size() / entry.type->bytes);
@@ -40,7 +40,7 @@ void read_safetensors(std::string_view file) {
 }
 
 void read_index(std::string_view text) {
-  for (const auto& [name, file] : ss::detail::parse_safetensors_index(text, "f")) {
+  for (const auto& [name, file] : ss::detail::parse_safetensors_index(std::string{text}, "f")) {
     require((std::filesystem::path("/model") / file)
                 .lexically_normal()
                 .string()

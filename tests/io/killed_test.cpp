@@ -65,12 +65,12 @@ TEST_CASE("thread ranks that are killed at any write leave a checkpoint, and lef
   }
   // A folder, seven files with a write and a sync each, its sync, and the renaming.
   CHECK(steps.count(1) == 17);
-  CHECK(steps.count(2) == 10);
+  CHECK(steps.count(2) == 11);
 }
 
 TEST_CASE("an MPI process that is killed in a save leaves a checkpoint, and leftovers go") {
   if (std::string_view{MPI_LOCAL}.empty()) {
-    WARN("skipped: killing MPI processes, for want of Open MPI");
+    WARN("skipped: killing MPI processes, for want of mpirun");
     return;
   }
   // Each costs seconds, so this takes one call of each kind: the other rank's first write and last

@@ -182,8 +182,9 @@ TEST_CASE("a load keeps the caller's hyperparameters, and says which have change
     CHECK_THAT(refusal([&] { load(*loader, path); }), contains("release them first"));
   }
   const names warnings = load(*loader, path).warnings;
-  REQUIRE(warnings.size() == 1);
+  REQUIRE(warnings.size() == 2);
   CHECK_THAT(warnings[0], contains("weight_decay = 0.3; going on with 0.5"));
+  CHECK_THAT(warnings[1], contains("minimum 256"));
   CHECK(loader.self->loss_scale() == 256);
 }
 
@@ -239,8 +240,9 @@ TEST_CASE("after any one transfer fails, in a step, a save or a load, a load put
     self.iterate();
     const std::string good = save(*self.held, saves);
     const outcome saved = self.snapshot();
-    const std::vector<std::function<void()>> actions{
-        [&] { self.iterate(); }, [&] { save(*self.held, saves); }, [&] { load(*self.held, good); }};
+    const std::vector<std::function<void()>> actions{[&] { self.iterate(); },
+                                                     [&] { save(*self.held, saves + "/later"); },
+                                                     [&] { load(*self.held, good); }};
     for (const auto& action : actions) {
       for (std::size_t failing = 1;; ++failing) {
         self.go_to(1);
@@ -254,14 +256,14 @@ TEST_CASE("after any one transfer fails, in a step, a save or a load, a load put
         outcome now;
         const std::string next = error_of([&] { now = self.snapshot(); });
         refusals += next == no_error ? 0 : 1;
-        if (error == no_error || checkpoints_in(saves).front() != good ||
+        if (error == no_error || !checkpoints_in(saves + "/later").empty() ||
             (next == no_error && state_difference(now, saved) != none)) {
           return "transfer " + std::to_string(failing) + " went wrong after " + error;
         }
         load(*self.held, good);
       }
       if (&action == &actions[1] && ranks.rank() == 0) {
-        std::filesystem::remove_all(latest_in(saves));
+        std::filesystem::remove_all(saves + "/later");
       }
     }
     self.go_to(1);

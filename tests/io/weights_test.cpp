@@ -10,6 +10,7 @@
 #include "io/alone.hpp"
 #include "offload/faulty_disk.hpp"
 #include "support/floats.hpp"
+#include "support/standard_error.hpp"
 
 namespace test {
 namespace {
@@ -64,6 +65,23 @@ TEST_CASE("weights load alone from a checkpoint of another rule, under other nam
   CHECK(difference(loader.self.snapshot(), expected) == none);
 }
 
+TEST_CASE("a folder with two sets of weights loads the usual one, with a warning") {
+  const alone here;
+  export_weights(*here, here.at("model.safetensors"));
+  const auto told = [&](const std::string& path) {
+    return standard_error_of([&] { load_weights(*here, path); });
+  };
+  CHECK(told(here.folder).empty());
+  write_file(here.at("model.safetensors.index.json"), "never read");
+  CHECK_THAT(
+      told(here.folder),
+      contains("has both model.safetensors and model.safetensors.index.json; loaded the first"));
+  CHECK(told(here.at("model.safetensors")).empty());
+  const std::string checkpoint = save(*here, here.folder);
+  write_file(checkpoint + "/model.safetensors", "never read");
+  CHECK_THAT(told(checkpoint), contains("has both manifest.json and model.safetensors"));
+}
+
 TEST_CASE("each rank reads only its share of a model") {
   const scratch_folder folder;
   const job run =
@@ -96,7 +114,7 @@ TEST_CASE("each rank reads only its share of a model") {
 }
 
 TEST_CASE("an export that fails leaves the older file") {
-  alone here;
+  alone here(job_at(3, 1));
   const std::string file = here.at("model.safetensors");
   write_file(file, "older");
   write_file(file + ".shardstep-partial", std::string(100'000, 'k'));

@@ -76,7 +76,7 @@ ssize_t wrapped_pwrite(int file, const void* from, size_t bytes, off_t offset) {
 int wrapped_fallocate(int file, int mode, off_t offset, off_t bytes) {
   const std::scoped_lock lock(the_disk.mutex);
   if (!the_disk.faults.has_fallocate) {
-    return failure(EOPNOTSUPP);
+    return failure(the_disk.faults.fallocate_error);
   }
   return take_space(static_cast<size_t>(bytes)) ? real_fallocate(file, mode, offset, bytes)
                                                 : failure(ENOSPC);

@@ -2,6 +2,7 @@
 
 // Injects disk faults, by standing between the library and its system calls.
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -22,6 +23,8 @@ struct disk_faults {
   std::size_t failing_transfer = 0;
   /// fdatasync fails, as it does when an earlier write failed in the page cache.
   bool loses_writes = false;
+  /// How fallocate fails without `has_fallocate`.
+  int fallocate_error = EOPNOTSUPP;
 };
 
 /// Applies the faults for as long as it lives.

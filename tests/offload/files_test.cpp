@@ -100,9 +100,10 @@ TEST_CASE("short transfers and a file system that lacks features change no bit")
   const job run = odd_sized_job(3, 2);
   const outcome expected = train(run);
   const scratch_folder folder;
-  const std::array<disk_faults, 4> cases{{{.longest_transfer = 12'288},
+  const std::array<disk_faults, 5> cases{{{.longest_transfer = 12'288},
                                           {.longest_transfer = 10'001, .refuses_direct_io = true},
                                           {.has_fallocate = false},
+                                          {.has_fallocate = false, .fallocate_error = EINVAL},
                                           {.has_nameless_files = false}}};
   for (const disk_faults& faults : cases) {
     const faulty_disk disk(faults);

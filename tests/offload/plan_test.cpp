@@ -126,7 +126,8 @@ TEST_CASE("the advice is the cheapest change that fits") {
                         {ss::resource::memory, "the host", host * gib, 4}}});
   };
   CHECK(advice(65, 1) == "it fits");
-  CHECK_THAT(advice(29, 1), contains("of GPU memory") && contains("fit at ZeRO stage 1, or at"));
+  CHECK_THAT(advice(29, 1),
+             contains("of GPU memory") && Catch::Matchers::EndsWith("fit at ZeRO stage 1"));
   CHECK_THAT(advice(24, 1), contains("fit at ZeRO stage 2, or at ZeRO stage 1 on 8 ranks"));
   CHECK_THAT(advice(18, 1), contains("fit at ZeRO stage 3, "));
   CHECK_THAT(advice(12, 64), contains("stage 2 with the states offloaded to the host"));

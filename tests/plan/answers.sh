@@ -40,6 +40,9 @@ holds 0 '.model_state_bytes / 1e9 | round == 12' --parameters 1B --optimizer lio
 holds 0 '.model_state_bytes / 1e9 | round == 18' --parameters 1B --accumulate 2 --host-memory 1TB
 holds 0 '.tiers.host.weights / 1e9 | round == 4' --parameters 1B --precision fp32 --host-memory 1TB
 
+# Advice that other advice covers is left out.
+holds 1 '.problem | endswith("It would fit at ZeRO stage 1")' --parameters 1B --ranks 8 --zero 0 --host-memory 60GB
+
 # Numbers are decimal, and the last of a repeated flag counts.
 holds 0 '.ranks == 10' --parameters 1M --ranks 3 --ranks=010 --host-memory 1TB
 

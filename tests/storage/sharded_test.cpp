@@ -173,8 +173,9 @@ TEST_CASE("a run goes on from a checkpoint with the same bits, on other ranks, s
         CAPTURE(name_of(saver), name_of(loader));
         loader.how.options.rounding_seed = 1;
         const outcome resumed = train(loader, [&](trainer& self) {
-          if (!load(*self.held, path).warnings.empty()) {
-            throw std::logic_error("there was a warning");
+          const names warnings = load(*self.held, path).warnings;
+          if (warnings.size() != 1 || warnings[0].find("rounding_seed") == std::string::npos) {
+            throw std::logic_error("expected one warning, about the seed");
           }
           self.go_to(2);
           return self.finish();
@@ -221,7 +222,9 @@ TEST_CASE("lean checkpoints load into fp32 exactly, and fp32 into them with a wa
     const job lean = lean_job(precision, 3, 2);
     CAPTURE(name_of(lean));
     const alone widening(lean_job(ss::precision_id::fp32, 1, 1));
-    CHECK(load(*widening, saved_after(3, lean, widening.folder)).warnings.empty());
+    const names told = load(*widening, saved_after(3, lean, widening.folder)).warnings;
+    REQUIRE(told.size() == 1);
+    CHECK_THAT(told[0], contains("precision = bf16") && !contains("rounding"));
     outcome expected = train(lean);
     expected.working = expected.weights;
     CHECK(state_difference(widening.self.snapshot(), expected) == none);

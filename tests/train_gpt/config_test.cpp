@@ -132,7 +132,8 @@ TEST_CASE("keys with no effect are reported once, whatever the ranks", "[train_g
                              .run("--data text.txt --config ds.json --ranks 3");
   CAPTURE(result.errors);
   CHECK(result.status == 0);
-  for (const char* part : {"steps_per_print", "gradient_cliping", "gradient_clipping"}) {
+  for (const char* part : {"steps_per_print", "gradient_cliping", "mean gradient_clipping",
+                           "gradient_clipping: left out"}) {
     CHECK(contains(result.errors, part));
     CHECK(result.errors.find(part) == result.errors.rfind(part));
   }

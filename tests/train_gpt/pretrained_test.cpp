@@ -75,6 +75,27 @@ TEST_CASE("a model is loaded and exported under its own names", "[train_gpt]") {
   CHECK(here.train("--precision fp32 --lr 0").hash() == whole.hash());
 }
 
+TEST_CASE("a head that is not the embedding is refused by name", "[train_gpt]") {
+  tiny_gpt2 model("transformer.");
+  auto& [shape, values] = model.tensors["lm_head.weight"] =
+      model.tensors.at("transformer.wte.weight");
+  if (GENERATE(true, false)) {
+    values.back() += 0.5F;
+  } else {
+    shape = {values.size()};
+  }
+  const model_workspace here(model);
+  CHECK(contains(here.run("--data text.txt").errors,
+                 "'lm_head.weight' that differs from 'transformer.wte.weight'"));
+}
+
+TEST_CASE("a Git LFS pointer for the model or the data says how to get the file", "[train_gpt]") {
+  const model_workspace here;
+  here.write(GENERATE("gpt2/model.safetensors", "gpt2/config.json", "text.txt"),
+             "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 548105171\n");
+  CHECK(contains(here.run("--data text.txt").errors, "run git lfs pull"));
+}
+
 TEST_CASE("fine-tuning learns, and exports a folder that is a model again", "[train_gpt]") {
   const tiny_gpt2 model("transformer.");
   const model_workspace here(model);

@@ -10,6 +10,6 @@ shardstep_add_test(zero_test
   LIBRARIES shardstep_test_zero)
 
 # A program of its own, because it has kernels of its own.
-shardstep_add_test(own_rule_test SOURCES own_rule_test.cpp)
+shardstep_add_test(own_rule_test SOURCES own_rule_test.cpp LIBRARIES shardstep::io)
 shardstep_add_kernels(own_rule_test KERNELS_ONLY RULES clamped_adam descent PRECISIONS fp32
   HEADERS ../../examples/own_rule/clamped_adam.hpp descent.hpp COMPILE_OPTIONS -O0)

@@ -9,7 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include <shardstep/comm/single.hpp>
 #include <shardstep/comm/threads.hpp>
+#include <shardstep/io.hpp>
 #include <shardstep/zero/any_optimizer.hpp>
 #include <shardstep/zero/sharded_optimizer.hpp>
 
@@ -19,6 +21,7 @@
 #include "support/floats.hpp"
 #include "support/isas.hpp"
 #include "support/refusal.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace {
 
@@ -126,6 +129,18 @@ TEST_CASE("ranks that differ in a rule's own hyperparameter are told so") {
   });
   CHECK_THAT(errors[0], test::contains("hyperparameters"));
   CHECK(errors[1] == errors[0]);
+}
+
+TEST_CASE("a resume with another value of a rule's own hyperparameter gives both") {
+  const test::scratch_folder folder;
+  ss::single_rank alone;
+  optimizer trained = make_optimizer(0, alone);
+  trained.set_rule({.gain = 0.25});
+  const auto path = ss::save_checkpoint(trained, folder.path());
+  CHECK(ss::load_checkpoint(trained, path).warnings.empty());
+  trained.set_rule({.gain = 4});
+  CHECK_THAT(ss::load_checkpoint(trained, path).warnings.at(0),
+             test::contains("field 2 of descent = 0.25; going on with 4"));
 }
 
 TEST_CASE("run_ranks rethrows the exception of a fill, not its echo on the other ranks") {

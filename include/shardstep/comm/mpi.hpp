@@ -61,6 +61,8 @@ class mpi_communicator {
   void broadcast(std::span<std::byte> bytes, int root);
 
   /// Makes every rank's waiting and later calls throw, with this reason. Any thread may call it.
+  /// Without MPI_THREAD_MULTIPLE only the constructing thread sends, so if another calls this, the
+  /// other ranks learn of it at this rank's next call, or when this object is destroyed.
   void abort(std::string_view reason);
 
  private:

@@ -47,6 +47,12 @@ class nccl_communicator final : public detail::nccl_session {
     mark_constructed();
   }
 
+  ~nccl_communicator() override {
+    if (home.is_away()) {
+      detail::leave_to_parent(stream_, on_host_, on_device_);
+    }
+  }
+
   /// Collective, on host memory. Slot r of `all` gets rank r's `mine`.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
     const std::size_t bytes = mine.size();

@@ -13,6 +13,7 @@
 #include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/core/function_ref.hpp>
+#include <shardstep/system/home_process.hpp>
 
 namespace shardstep {
 
@@ -62,6 +63,9 @@ class thread_communicator {
 
   thread_communicator(std::shared_ptr<detail::rendezvous> shared, std::size_t rank);
 
+  /// Returns the meeting place once the transfers that were queued have finished with it.
+  detail::rendezvous& take_turn();
+
   /// Fills slot r of `to` from this rank's multiple of the stride in each other rank r's `from`.
   void collect(const detail::call_signature& call, const std::byte* from, std::span<std::byte> to);
 
@@ -69,6 +73,7 @@ class thread_communicator {
   std::size_t size_;
   std::shared_ptr<detail::rendezvous> shared_;
   std::shared_ptr<detail::serial_worker> worker_;
+  detail::home_process home_;
 };
 
 namespace detail {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <shardstep/comm/communicator.hpp>
+#include <shardstep/system/home_process.hpp>
 
 namespace shardstep {
 
@@ -47,6 +48,7 @@ class with_overlap {
 
   communicator_ref inner_;
   std::shared_ptr<detail::serial_worker> worker_;
+  detail::home_process home_;
 };
 
 }  // namespace shardstep

@@ -5,45 +5,25 @@
 #include <algorithm>
 #include <cstddef>
 
-#if !defined(_OPENMP)
 #include <pthread.h>
-#endif
 
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/float_environment.hpp>
+#include <shardstep/core/function_ref.hpp>
 #include <shardstep/cpu/device.hpp>
+#include <shardstep/system/home_process.hpp>
 
 namespace shardstep::detail {
 
-#if defined(_OPENMP)
-
-/// A thread is used only if it gets this many elements. Fewer would not repay waking it.
-inline constexpr std::size_t elements_per_thread = std::size_t{1} << 15U;
-
-template <class Work>
-void run_parts(std::size_t count, const Work& work) {
-  // A loop, because the runtime may grant fewer threads, as it does inside another region.
-#pragma omp parallel for schedule(static, 1) num_threads(static_cast<int>(count))
-  for (std::size_t index = 0; index < count; ++index) {
-    work(part{index, count});
-  }
-}
-
-#else
-
-/// Without OpenMP a call starts its own threads, which costs more than waking them.
-inline constexpr std::size_t elements_per_thread = std::size_t{1} << 18U;
-
 /// Runs a range of parts by giving its upper half to a new thread, which needs no allocation.
-template <class Work>
 struct part_tree {
-  const Work* work;
+  function_ref<void(part)> work;
   index_range parts;
   std::size_t count;
 
   void run() const {  // NOLINT(misc-no-recursion): log2(count) deep
     if (parts.size() == 1) {
-      (*work)(part{parts.begin, count});
+      work(part{parts.begin, count});
       return;
     }
     const std::size_t middle = parts.begin + (parts.size() / 2);
@@ -63,9 +43,37 @@ struct part_tree {
   }
 };
 
-template <class Work>
-void run_parts(std::size_t count, const Work& work) {
-  part_tree<Work>{&work, {0, count}, count}.run();
+#if defined(_OPENMP)
+
+/// A thread is used only if it gets this many elements. Fewer would not repay waking it.
+inline constexpr std::size_t elements_per_thread = std::size_t{1} << 15U;
+
+/// The process that the program started as. It is a template, as is its one user, so that files
+/// that start no threads, such as the ones built for one ISA, get no start-up code.
+template <class Deferred>
+inline const home_process first_process{};
+
+template <class Deferred = void>
+void run_parts(std::size_t count, function_ref<void(part)> work) {
+  // In a forked child, GCC's OpenMP would wait for ever for the threads that its parent had.
+  if (first_process<Deferred>.is_away()) {
+    part_tree{work, {0, count}, count}.run();
+    return;
+  }
+  // A loop, because the runtime may grant fewer threads, as it does inside another region.
+#pragma omp parallel for schedule(static, 1) num_threads(static_cast<int>(count))
+  for (std::size_t index = 0; index < count; ++index) {
+    work(part{index, count});
+  }
+}
+
+#else
+
+/// Without OpenMP a call starts its own threads, which costs more than waking them.
+inline constexpr std::size_t elements_per_thread = std::size_t{1} << 18U;
+
+inline void run_parts(std::size_t count, function_ref<void(part)> work) {
+  part_tree{work, {0, count}, count}.run();
 }
 
 #endif

@@ -10,6 +10,8 @@
 #include <shardstep/core/float_math.hpp>
 #include <shardstep/core/words.hpp>
 
+static_assert(XSIMD_VERSION_MAJOR >= 8, "shardstep needs xsimd 8.0 or later; upgrade it");
+
 namespace shardstep::detail {
 
 /// The float operations that xsimd provides. Each ISA adds the narrow types, which it lacks.

@@ -9,6 +9,7 @@
 #include <cuda_runtime_api.h>
 
 #include <shardstep/cuda/check.cuh>
+#include <shardstep/system/awake_time.hpp>
 
 namespace shardstep::detail {
 
@@ -72,9 +73,8 @@ class event {
 template <class Done, class Meanwhile>
 void poll(Done done, Meanwhile meanwhile) {
   using namespace std::chrono_literals;
-  const auto start = std::chrono::steady_clock::now();
-  while (!done()) {
-    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+  for (awake_timer timer; !done();) {
+    const std::chrono::duration<double> waited = timer.waited();
     meanwhile(waited);
     if (waited < 2ms) {
       std::this_thread::yield();

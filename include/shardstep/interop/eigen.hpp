@@ -20,6 +20,8 @@
 #include <shardstep/steps/step.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
 
+static_assert(EIGEN_VERSION_AT_LEAST(3, 4, 0), "shardstep needs Eigen 3.4 or later; upgrade it");
+
 namespace shardstep {
 
 template <>
@@ -72,12 +74,38 @@ void explain_eigen_buffers() {
   }
 }
 
+template <class T>
+inline constexpr bool is_reshaped = false;
+template <class Nested, int Rows, int Columns, int Order>
+inline constexpr bool is_reshaped<Eigen::Reshaped<Nested, Rows, Columns, Order>> = true;
+
+/// Whether `object` is, or is a view of, a reshaped vector whose elements are not neighbours. Eigen
+/// 3.4.0 gives that the wrong outer stride, so it may look contiguous and name other elements.
+template <class Dense>
+bool reshapes_scattered(const Dense& object) {
+  if constexpr (is_reshaped<Dense>) {
+    if (object.innerStride() != 1 && object.nestedExpression().size() > 1) {
+      return true;
+    }
+  }
+  if constexpr (requires { object.nestedExpression(); }) {
+    return reshapes_scattered(object.nestedExpression());
+  } else {
+    return false;
+  }
+}
+
 /// Where a dense object's elements lie.
 struct eigen_geometry {
   Eigen::Index rows, columns, row_stride, column_stride;
 
   template <class Dense>
   static eigen_geometry of(const Dense& object) {
+    if (reshapes_scattered(object)) {
+      fail(
+          "an Eigen argument is not contiguous: it is reshaped() from a vector with a stride, such "
+          "as a diagonal; pass a whole matrix, or copy it to one");
+    }
     return {object.rows(), object.cols(), object.rowStride(), object.colStride()};
   }
 

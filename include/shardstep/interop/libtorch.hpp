@@ -2,6 +2,7 @@
 
 // The fused steps as a libtorch optimizer. Link shardstep::torch.
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -87,6 +88,15 @@ class torch_optimizer final : public torch::optim::Optimizer {
     }
   }
 
+  /// Adds a group whose rule is this optimizer's own, after `change(rule)`. Options that are made
+  /// from a new `Rule` would have the defaults of that type instead, rate and all.
+  template <std::invocable<Rule&> Change>
+  void add_param_group(std::vector<at::Tensor> parameters, Change change) {
+    Rule rule = dynamic_cast<const torch_options<Rule>&>(defaults()).rule;
+    change(rule);
+    add_param_group({std::move(parameters), std::make_unique<torch_options<Rule>>(rule)});
+  }
+
   /// Calls `closure`, if there is one, and returns its loss. Then updates each parameter that has a
   /// gradient.
   at::Tensor step(LossClosure closure = nullptr) override {
@@ -102,7 +112,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
     // Lists are built anew, since backward() after zero_grad() puts the gradients elsewhere.
     for (const auto& [key, batch] : make_batches()) {
       const auto [group, count] = key;
-      shardstep::step(device, rule_of(*this, group), {.step = count}, batch.tensors);
+      shardstep::step(device, options_of(*this, group).rule, {.step = count}, batch.tensors);
       for (const auto& [parameter, state] : batch.members) {
         state->step = count;
         // So that autograd refuses a backward pass which saved the old weights.
@@ -119,7 +129,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
     for (std::size_t g = 0; g < param_groups_.size(); ++g) {
       const std::string prefix = detail::concat("group", g, "/");
       const std::vector<at::Tensor>& listed = param_groups_[g].params();
-      detail::write_rule(archive, prefix, rule_of(*this, g));
+      detail::write_options(archive, prefix, options_of(*this, g));
       archive.write(prefix + "parameters", c10::IValue{static_cast<std::int64_t>(listed.size())});
       for (std::size_t p = 0; p < listed.size(); ++p) {
         detail::write_state(archive, detail::concat(prefix, p, "/"), find_state(listed[p]));
@@ -127,7 +137,8 @@ class torch_optimizer final : public torch::optim::Optimizer {
     }
   }
 
-  /// Parameters are matched by position, as in libtorch's own optimizers.
+  /// Parameters are matched by position, as in libtorch's own optimizers. Settings that are not the
+  /// saved ones are reported on standard error.
   void load(torch::serialize::InputArchive& archive) override {
     const c10::IValue name = detail::read_entry(archive, "rule", &c10::IValue::isString);
     if (name.toStringRef() != Rule::name) {
@@ -136,11 +147,12 @@ class torch_optimizer final : public torch::optim::Optimizer {
     }
     detail::require_count(archive, "groups", param_groups_.size());
     std::vector<Rule> rules;
+    std::vector<std::string> warnings;
     decltype(state_) states;
     for (std::size_t g = 0; g < param_groups_.size(); ++g) {
       const std::string prefix = detail::concat("group", g, "/");
       const std::vector<at::Tensor>& listed = param_groups_[g].params();
-      rules.push_back(detail::read_rule(archive, prefix, rule_of(*this, g)));
+      rules.push_back(detail::read_rule(archive, prefix, options_of(*this, g), warnings));
       detail::require_count(archive, prefix + "parameters", listed.size());
       for (std::size_t p = 0; p < listed.size(); ++p) {
         if (auto state = detail::read_state<Rule::state_count>(
@@ -151,7 +163,10 @@ class torch_optimizer final : public torch::optim::Optimizer {
     }
     state_.swap(states);
     for (std::size_t g = 0; g < rules.size(); ++g) {
-      rule_of(*this, g) = rules[g];
+      options_of(*this, g).rule = rules[g];
+    }
+    for (const std::string& warning : warnings) {
+      detail::print_line(warning);
     }
   }
 
@@ -175,7 +190,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
   }
 
   template <class Self>
-  static auto& rule_of(Self& self, std::size_t group) {
+  static auto& options_of(Self& self, std::size_t group) {
     using options =
         std::conditional_t<std::is_const_v<Self>, const torch_options<Rule>, torch_options<Rule>>;
     auto* found = dynamic_cast<options*>(&self.param_groups_[group].options());
@@ -184,7 +199,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
                    " has the options of another optimizer; give it a torch_options<", Rule::name,
                    ">, or none");
     }
-    return found->rule;
+    return *found;
   }
 
   static std::string name_of(std::size_t group, std::size_t position) {
@@ -195,7 +210,7 @@ class torch_optimizer final : public torch::optim::Optimizer {
   void check_groups() const {
     std::unordered_set<const void*> seen;
     for (std::size_t g = 0; g < param_groups_.size(); ++g) {
-      detail::check_rule(rule_of(*this, g));
+      detail::check_rule(options_of(*this, g).rule);
       const std::vector<at::Tensor>& listed = param_groups_[g].params();
       for (std::size_t p = 0; p < listed.size(); ++p) {
         detail::check_tensor(listed[p], [&] { return name_of(g, p); });

@@ -9,13 +9,15 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <vector>
 
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
 #include <shardstep/core/error.hpp>
 #include <shardstep/core/text.hpp>
-#include <shardstep/rules/rule.hpp>
+#include <shardstep/rules/detail/own_fields.hpp>
 
 namespace shardstep {
 
@@ -23,14 +25,16 @@ namespace shardstep {
 template <update_rule Rule>
 struct torch_options final : torch::optim::OptimizerOptions {
   Rule rule;
+  /// The rate before any scheduler changed it. A load warns if the saved run's was another.
+  double initial_lr;
 
-  explicit torch_options(const Rule& initial = {}) : rule(initial) {}
+  explicit torch_options(const Rule& initial = {}) : rule(initial), initial_lr(initial.lr) {}
 
   [[nodiscard]] double get_lr() const override { return rule.lr; }
   void set_lr(double lr) override { rule.lr = lr; }
 
   [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
-    return std::make_unique<torch_options>(rule);
+    return std::make_unique<torch_options>(*this);
   }
 };
 
@@ -71,21 +75,51 @@ inline void require_count(torch::serialize::InputArchive& archive, const std::st
 }
 
 template <update_rule Rule>
-void write_rule(torch::serialize::OutputArchive& archive, const std::string& prefix,
-                const Rule& rule) {
-  for_each_hyperparameter(rule, [&](std::string_view name, double value) {
+void write_options(torch::serialize::OutputArchive& archive, const std::string& prefix,
+                   const torch_options<Rule>& options) {
+  for_each_hyperparameter(options.rule, [&](std::string_view name, double value) {
     archive.write(concat(prefix, name), c10::IValue{value});
   });
+  archive.write(prefix + "initial_lr", c10::IValue{options.initial_lr});
+  for (const auto& [name, text] : own_fields(options.rule)) {
+    archive.write(prefix + name, c10::IValue{text});
+  }
 }
 
-/// `rule` with the archive's values for the standard hyperparameters.
+/// The rule of `options`, with the archive's values for the standard hyperparameters. Adds a
+/// warning for each difference that the archive shows, apart from a rate that a scheduler has set.
 template <update_rule Rule>
-Rule read_rule(torch::serialize::InputArchive& archive, const std::string& prefix, Rule rule) {
-  for_each_hyperparameter(rule, [&]<class Field>(std::string_view name, const Field& field) {
-    const c10::IValue saved = read_entry(archive, concat(prefix, name), &c10::IValue::isDouble);
-    const_cast<Field&>(field) = static_cast<Field>(saved.toDouble());  // `rule` is not const.
+Rule read_rule(torch::serialize::InputArchive& archive, const std::string& prefix,
+               const torch_options<Rule>& options, std::vector<std::string>& warnings) {
+  const auto compare = [&](std::string_view name, const std::string& then, const std::string& now,
+                           const std::string& kept) {
+    if (then != now) {
+      warnings.push_back(concat("shardstep: the archive has ", prefix, name, " = ", then,
+                                ", and this optimizer has ", now, "; going on with ", kept));
+    }
+  };
+  Rule rule = options.rule;
+  for_each_hyperparameter(rule, [&]<class Field>(std::string_view name, Field& field) {
+    const auto saved = static_cast<Field>(
+        read_entry(archive, concat(prefix, name), &c10::IValue::isDouble).toDouble());
+    if (name != "lr") {
+      compare(name, concat(saved), concat(field), concat(std::is_const_v<Field> ? field : saved));
+    }
+    if constexpr (!std::is_const_v<Field>) {
+      field = saved;
+    }
   });
   check_rule(rule);
+  // The archives of the first releases have neither of these.
+  if (c10::IValue saved; archive.try_read(prefix + "initial_lr", saved) && saved.isDouble()) {
+    compare("initial_lr", concat(saved.toDouble()), concat(options.initial_lr),
+            concat("the saved rate of ", rule.lr));
+  }
+  for (const auto& [name, text] : own_fields(rule)) {
+    if (c10::IValue saved; archive.try_read(prefix + name, saved) && saved.isString()) {
+      compare(name, saved.toStringRef(), text, text);
+    }
+  }
   return rule;
 }
 

@@ -19,7 +19,8 @@ using checkpoint_metadata = std::map<std::string, std::string>;
 
 /// Every rank passes the same options.
 struct save_options {
-  /// After this save, only so many of the folder's checkpoints remain; 0 keeps them all.
+  /// After this save, only so many of this run's checkpoints remain in the folder; 0 keeps them
+  /// all.
   std::size_t keep = 0;
   checkpoint_metadata metadata{};
 };
@@ -30,8 +31,9 @@ struct loaded_checkpoint {
   /// The optimizer's `step_count()`.
   std::int64_t step = 0;
   checkpoint_metadata metadata;
-  /// Damaged checkpoints that were passed over, hyperparameters that are not the saved ones, and
-  /// arrays that had to be rounded. Rank 0 also prints these to standard error.
+  /// Damaged checkpoints that were passed over, settings that are not the saved ones, arrays that
+  /// had to be rounded, and another run in the same folder. Rank 0 also prints these to standard
+  /// error.
   std::vector<std::string> warnings;
 };
 

@@ -42,7 +42,8 @@ void export_from(engine& optimizer, const std::filesystem::path& file, format el
 
 /// Collective. Sets the weights, as `initialize` does, from a safetensors file, a Hugging Face
 /// index of several, a folder that has either under its usual name, or a checkpoint. Each rank
-/// reads only its share. Names, shapes and types are checked before anything changes.
+/// reads only its share. Names, shapes, types and ranges are checked before anything changes,
+/// and so is that every rank finds the same bytes.
 template <zero_optimizer Optimizer>
 loaded_weights load_weights(Optimizer& optimizer, const std::filesystem::path& path,
                             const load_weights_options& options = {}) {

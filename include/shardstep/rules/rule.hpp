@@ -70,9 +70,11 @@ SHARDSTEP_INLINE Rule with_factors(Rule rule, tensor_factors factors) {
   return rule;
 }
 
-/// Calls `visit(name, value)` for each of the standard hyperparameters that `rule` has.
-template <update_rule Rule, class Visit>
-void for_each_hyperparameter(const Rule& rule, Visit visit) {
+/// Calls `visit(name, value)` for each of the standard hyperparameters that `rule` has. The value
+/// is a reference to the field.
+template <class Rule, class Visit>
+  requires update_rule<std::remove_cvref_t<Rule>>
+void for_each_hyperparameter(Rule&& rule, Visit visit) {
   visit("lr", rule.lr);
   if constexpr (requires { rule.beta1; }) {
     visit("beta1", rule.beta1);

@@ -21,6 +21,7 @@
 #include <shardstep/core/error.hpp>
 #include <shardstep/system/cgroup.hpp>
 #include <shardstep/system/sizes.hpp>
+#include <shardstep/system/thread_limits.hpp>
 
 namespace shardstep {
 
@@ -138,17 +139,63 @@ inline std::optional<std::size_t> soft_limit(decltype(RLIMIT_AS) which) {
 
 inline std::string describe_errno(int code) { return std::generic_category().message(code); }
 
+/// What to do about an error number. `usual` is the advice if the path or its disk is at fault.
+inline std::string_view advice_on(int code, std::string_view usual) {
+  switch (code) {
+    case EMFILE:
+      return "raise the limit on open files with ulimit -n, or close some";
+    case ENFILE:
+      return "the whole system has too many files open, so raise fs.file-max";
+    case ENOMEM:
+      return "the kernel is short of memory, so leave more of it free";
+    default:
+      return usual;
+  }
+}
+
+/// Slurm may enforce `--mem` by polling the job's resident memory, with no cgroup to show for it.
+inline std::optional<memory_limit> slurm_memory_limit(std::size_t resident_bytes) {
+  const auto count = [](const char* name) {
+    return static_cast<std::size_t>(count_in_environment(name).value_or(0));
+  };
+  const bool per_node = count("SLURM_MEM_PER_NODE") > 0;
+  const std::size_t cpus = std::max<std::size_t>(count("SLURM_CPUS_ON_NODE"), 1);
+  const std::size_t mib =
+      per_node ? count("SLURM_MEM_PER_NODE") : saturating_product(count("SLURM_MEM_PER_CPU"), cpus);
+  if (mib == 0) {  // That stands for all of the node's memory.
+    return std::nullopt;
+  }
+  const std::size_t limit = saturating_product(mib, std::size_t{1} << 20U);
+  return memory_limit{.source = concat("Slurm's limit of ", format_bytes(limit),
+                                       per_node ? " (SLURM_MEM_PER_NODE)" : " (SLURM_MEM_PER_CPU)"),
+                      .available = less_or_zero(
+                          limit, resident_bytes * static_cast<std::size_t>(local_processes())),
+                      .scope = "slurm"};
+}
+
 }  // namespace detail
 
 /// Everything that bounds what this process can allocate now, each counted for one rank.
 [[nodiscard]] inline std::vector<memory_limit> current_memory_limits() {
+  errno = 0;
+  const std::string status = detail::read_text("/proc/self/status");
+  if (status.empty() && (errno == EMFILE || errno == ENFILE)) {  // No limit could be read either.
+    const int cause = errno;
+    detail::fail<io_error>("cannot read the limits on memory: ", detail::describe_errno(cause),
+                           "; ", detail::advice_on(cause, ""));
+  }
+  const auto used = [&](std::string_view key) {
+    return detail::number_after(status, key).value_or(0) * 1024;
+  };
   std::vector<memory_limit> limits = detail::kernel_memory_limits("");
+  if (const std::optional<memory_limit> slurm = detail::slurm_memory_limit(used("VmRSS:"))) {
+    limits.push_back(*slurm);
+  }
   const auto add = [&](decltype(RLIMIT_AS) which, std::string_view key, const char* source) {
     if (const std::optional<std::size_t> limit = detail::soft_limit(which)) {
-      const auto kib = detail::number_after(detail::read_text("/proc/self/status"), key);
       limits.push_back({.kind = resource::address_space,
                         .source = source,
-                        .available = detail::less_or_zero(*limit, kib.value_or(0) * 1024),
+                        .available = detail::less_or_zero(*limit, used(key)),
                         .scope = detail::this_process()});
     }
   };

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include <shardstep/core/error.hpp>
+#include <shardstep/system/awake_time.hpp>
 
 namespace shardstep::detail {
 
@@ -109,7 +110,7 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
   [[nodiscard]] bool drains_within(std::chrono::seconds patience) noexcept {
     std::unique_lock lock(mutex_);
     while (done_ < posted_) {
-      if (!progressed_.wait_for(lock, patience, [&, seen = done_] { return done_ != seen; })) {
+      if (!wait_awake(progressed_, lock, patience, [&, seen = done_] { return done_ != seen; })) {
         return false;
       }
     }

@@ -81,7 +81,9 @@ struct step_control {
                                                const step_decision& decision) {
   fail<loss_scale_error>(gradient, " is not finite even at the minimum loss scale of ",
                          decision.loss_scale, "; weights and states are those of step ",
-                         decision.step, "; lower the rate, check the data, or train in bf16");
+                         decision.step,
+                         "; lower the rate, check the data, check that no weight has outgrown its "
+                         "type, or train in bf16");
 }
 
 }  // namespace detail

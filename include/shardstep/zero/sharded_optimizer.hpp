@@ -68,7 +68,8 @@ class sharded_optimizer final {
   /// Collective. Sets every weight: `fill(tensor, first, values)` must set the elements of `tensor`
   /// from index `first` on. Each element is asked for on one rank only, a bounded range at a time,
   /// so no rank ever holds the whole model. If `fill` throws on any rank, this throws on all, and
-  /// the weights have no values until it is called again. States and the step count stay as they
+  /// the weights have no values until it is called again. So it is too if a finite value is too
+  /// large for the working type, which is a `usage_error`. States and the step count stay as they
   /// are.
   template <detail::weight_filler Fill>
   void initialize(Fill fill) {
@@ -94,7 +95,7 @@ class sharded_optimizer final {
 
   /// Collective. Unscales, clips and applies the gradients, or skips them if any is not finite.
   /// Either way they are used up. No handle may be held. Throws `loss_scale_error` on overflow at
-  /// the minimum scale.
+  /// the minimum scale, or at a fixed scale once an infinite fp16 weight keeps steps being skipped.
   step_report step(step_options options = {}) { return engine_->step(options); }
 
   /// Collective. Forgets the gradients since the last step, as after a failed backward pass.
@@ -106,7 +107,8 @@ class sharded_optimizer final {
   }
 
   /// Collective. Sets weights from index `first` on, rounding to nearest. Every rank passes the
-  /// same values. It may stand in for `initialize`: what is never written is then zero.
+  /// same values. It may stand in for `initialize`: what is never written is then zero. A finite
+  /// value that is too large for the working type is refused.
   void write(tensor_id tensor, std::size_t first, std::span<const float> values) {
     engine_->write(tensor, first, values);
   }

@@ -2,9 +2,11 @@
 
 // The bodies of comm/mpi.hpp.
 
+#include <chrono>
+#include <memory>
 #include <optional>
 
-#include <shardstep/comm/detail/mpi_session.hpp>
+#include <shardstep/comm/detail/mpi_sessions.hpp>
 #include <shardstep/comm/mpi.hpp>
 #include <shardstep/core/attributes.hpp>
 
@@ -16,14 +18,19 @@ SHARDSTEP_DETAIL_BODY mpi_communicator::mpi_communicator(MPI_Comm borrowed, mpi_
       worker_(session_->worker.get()),
       rank_(session_->channel.rank()),
       size_(session_->channel.size()) {
-  detail::mpi_session::finish_in_finalize(session_);
+  detail::mpi_sessions::keep(session_);
   session_->channel.connect();
 }
 
 SHARDSTEP_DETAIL_BODY mpi_communicator::~mpi_communicator() {
+  if (session_->home.is_away()) {
+    detail::leave_to_parent(session_);
+    return;
+  }
   session_->leave(std::uncaught_exceptions() > exceptions_at_start_
                       ? " failed with an exception; its own error says why"
                       : detail::has_finished);
+  session_->released = true;
 }
 
 SHARDSTEP_DETAIL_BODY void mpi_communicator::all_gather(std::span<const std::byte> mine,
@@ -61,22 +68,32 @@ SHARDSTEP_DETAIL_BODY void detail::run_on_mpi(function_ref<void(mpi_communicator
   int level = MPI_THREAD_SINGLE;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
 
+  const home_process home;
   std::optional<mpi_communicator> ranks;
   try {
     work(ranks.emplace(MPI_COMM_WORLD, options));
   } catch (...) {
     const std::string reason = describe_current_exception();
+    home.exit_if_away(reason);
     print_line(concat("rank ", mpi_rank(MPI_COMM_WORLD), ": ", reason));
     if (ranks) {
       ranks->abort(reason);
       // Let the other ranks unwind and print their errors before the job is ended. With abandoned
       // buffers, a further MPI call could write to memory that the caller has freed.
-      MPI_Request all_unwound = MPI_REQUEST_NULL;
-      if (!buffers_abandoned &&
-          MPI_Ibarrier(ranks->session_->channel.comm(), &all_unwound) == MPI_SUCCESS) {
-        static_cast<void>(completes_within(all_unwound, moment_to_unwind));
+      if (!buffers_abandoned) {
+        static_cast<void>(all_ended_well(ranks->session_->channel.comm(), false, moment_to_unwind));
       }
     }
+    abort_mpi_job();
+  }
+  home.exit_if_away();
+
+  // Open MPI's launcher can hang if one rank aborts while another is in MPI_Finalize, so no rank
+  // goes there before it knows that all will.
+  mpi_session& session = *ranks->session_;
+  session.leave(has_finished);
+  session.wait_for_all_to_leave();
+  if (!all_ended_well(session.channel.comm(), true, std::chrono::duration<double>::max())) {
     abort_mpi_job();
   }
   ranks.reset();

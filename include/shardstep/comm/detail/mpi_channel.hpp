@@ -91,10 +91,16 @@ class mpi_channel {
   /// Tells the other ranks that this one makes no further call. Only the first reason counts.
   void close(std::string reason) noexcept {
     if (closed_because_.empty()) {
-      closed_because_ = std::move(reason);
-      notices_.send(calls_completed_, timed_out(), closed_because_);
+      closed_because_ = interrupted_ ? interruption_ : std::move(reason);
+      notices_.send({calls_completed_, !call_name_.empty(), timed_out()}, closed_because_);
       withdraw_requests();
     }
+  }
+
+  /// Call it after `close`. Whether every rank has left between two calls, so that no message is
+  /// under way and the MPI communicator can be freed.
+  [[nodiscard]] bool has_ended_cleanly() {
+    return notices_.exchanged() && !notices_.someone_broke_off();
   }
 
   /// Call it after `close`. Waits until every other rank has closed its channel, or throws.
@@ -118,9 +124,9 @@ class mpi_channel {
 
   static constexpr int packet_tag = 0;
   static constexpr int data_tag = 1;
-  /// Some MPI transports move data only while both sides poll, so a transfer spins for this long
-  /// before it starts to sleep between polls.
-  static constexpr std::chrono::duration<double> keep_spinning{1.0};
+  /// Many MPI transports move only a fragment for each poll, so a rank never sleeps while data is
+  /// moving. It may while it waits for the others to join.
+  static constexpr auto keep_spinning = std::chrono::duration<double>::max();
   static constexpr std::chrono::duration<double> spin_briefly{200e-6};
 
   [[nodiscard]] bool timed_out() const { return timed_out_ || notices_.someone_timed_out(); }
@@ -135,8 +141,9 @@ class mpi_channel {
       transfer();
       require_open();
       ++calls_completed_;
+      call_name_ = {};
     } catch (const mpi_failure& failure) {
-      give_up(concat("rank ", rank_, " failed: ", failure.what()));
+      give_up(describe_failure(rank_, failure.what()));
     }
   }
 
@@ -225,13 +232,21 @@ class mpi_channel {
     }
   }
 
+  /// Tests each request by itself. MPICH treats a failure in MPI_Testsome as fatal, whatever the
+  /// communicator's error handler says, and this way the error can name the peer.
   bool all_done() {
-    int count = 0;
-    check_mpi(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
-                           completed_requests_.data(), MPI_STATUSES_IGNORE),
-              "MPI_Testsome");
-    return std::all_of(requests_.begin(), requests_.end(),
-                       [](MPI_Request request) { return request == MPI_REQUEST_NULL; });
+    bool all = true;
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      int done = 1;
+      if (requests_[i] != MPI_REQUEST_NULL) {
+        if (const int result = MPI_Test(&requests_[i], &done, MPI_STATUS_IGNORE);
+            result != MPI_SUCCESS) {
+          check_mpi(result, concat("the message ", i < size_ ? "from" : "to", " rank ", i % size_));
+        }
+      }
+      all = all && done != 0;
+    }
+    return all;
   }
 
   [[nodiscard]] bool is_waiting_for(std::size_t peer) const {
@@ -268,10 +283,9 @@ class mpi_channel {
   std::vector<call_packet> packets_ = std::vector<call_packet>(size_);
   /// A receive from each rank, then a send to each.
   std::vector<MPI_Request> requests_ = std::vector<MPI_Request>(2 * size_, MPI_REQUEST_NULL);
-  std::vector<int> completed_requests_ = std::vector<int>(2 * size_);
   mpi_exit_notices notices_{comm_};
   std::uint64_t calls_completed_ = 0;
-  std::string_view call_name_;
+  std::string_view call_name_;  ///< Empty between calls.
   std::string closed_because_;
   std::string interruption_;
   std::atomic_flag interruption_claimed_;

@@ -22,6 +22,13 @@ namespace shardstep::detail {
 /// rank may leave while slower ranks are still finishing their last call.
 class mpi_exit_notices {
  public:
+  /// Where a rank stood when it left.
+  struct position {
+    std::uint64_t calls_completed;
+    bool within_a_call;
+    bool timed_out;
+  };
+
   explicit mpi_exit_notices(MPI_Comm own)
       : comm_(own),
         rank_(mpi_rank(own)),
@@ -36,8 +43,10 @@ class mpi_exit_notices {
   mpi_exit_notices& operator=(const mpi_exit_notices&) = delete;
 
   /// Sends this rank's notice. Errors are ignored: a rank that misses it runs into its timeout.
-  void send(std::uint64_t calls_completed, bool timed_out, std::string_view reason) noexcept {
-    mine_ = {calls_completed, timed_out ? 1U : 0U, {}};
+  void send(position left_at, std::string_view reason) noexcept {
+    mine_ = {
+        left_at.calls_completed, left_at.within_a_call ? 1U : 0U, left_at.timed_out ? 1U : 0U, {}};
+    someone_broke_off_ = someone_broke_off_ || left_at.within_a_call;
     reason.copy(mine_.reason.data(), mine_.reason.size() - 1);
     for (std::size_t peer = 0; peer < sends_.size(); ++peer) {
       if (peer != rank_) {
@@ -55,6 +64,7 @@ class mpi_exit_notices {
   }
 
   [[nodiscard]] bool someone_timed_out() const { return someone_timed_out_; }
+  [[nodiscard]] bool someone_broke_off() const { return someone_broke_off_; }
 
   /// Whether this rank's notices have all been sent and every other rank's has arrived.
   [[nodiscard]] bool exchanged() {
@@ -72,7 +82,8 @@ class mpi_exit_notices {
 
   struct message {
     std::uint64_t calls_completed;
-    std::uint64_t timed_out;
+    std::uint32_t within_a_call;
+    std::uint32_t timed_out;
     std::array<char, 1008> reason;
   };
 
@@ -98,6 +109,7 @@ class mpi_exit_notices {
         earliest_ = arriving_;
       }
       someone_timed_out_ = someone_timed_out_ || arriving_.timed_out != 0;
+      someone_broke_off_ = someone_broke_off_ || arriving_.within_a_call != 0;
       heard_from_[static_cast<std::size_t>(status.MPI_SOURCE)] = true;
       listen();
     }
@@ -118,6 +130,7 @@ class mpi_exit_notices {
   message arriving_{};
   std::optional<message> earliest_;  ///< Of the rank that completed the fewest calls.
   bool someone_timed_out_ = false;
+  bool someone_broke_off_ = false;
 };
 
 }  // namespace shardstep::detail

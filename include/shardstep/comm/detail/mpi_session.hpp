@@ -1,7 +1,8 @@
 #pragma once
 
-// The life of an `mpi_communicator`, from its construction until MPI_Finalize.
+// The life of an `mpi_communicator`, from its construction until every rank has left it.
 
+#include <atomic>
 #include <chrono>
 #include <climits>
 #include <cstddef>
@@ -9,50 +10,43 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 
 #include <shardstep/comm/detail/mpi_channel.hpp>
+#include <shardstep/system/home_process.hpp>
 #include <shardstep/system/serial_worker.hpp>
 
 namespace shardstep::detail {
 
-/// What an `mpi_communicator` owns. It lasts until MPI_Finalize, because a rank leaves without
-/// waiting for the others, and its messages are still under way then.
+/// What an `mpi_communicator` owns. It outlasts that object, because a rank leaves without waiting
+/// for the others, and its messages are still under way then.
 class mpi_session {
  public:
-  /// Collective. Call `finish_in_finalize` next.
+  /// Collective. Hand it to `mpi_sessions` next.
   mpi_session(MPI_Comm borrowed, std::chrono::duration<double> timeout, std::size_t largest_message)
       : channel(duplicate(checked(borrowed, timeout, largest_message), start_up_timeout(timeout)),
                 timeout, largest_message) {}
 
-  /// Keeps the session alive until MPI_Finalize, and has that call `finish`. MPI_Finalize begins by
-  /// deleting the attributes of MPI_COMM_SELF while MPI still works, which serves as a callback.
-  static void finish_in_finalize(const std::shared_ptr<mpi_session>& session) {
-    using owner = std::shared_ptr<mpi_session>;
-    const auto on_delete = [](MPI_Comm /*self*/, int /*key*/, void* value, void* /*extra*/) {
-      const std::unique_ptr<owner> held(static_cast<owner*>(value));
-      (*held)->finish();
-      return MPI_SUCCESS;
-    };
-    int key = MPI_KEYVAL_INVALID;
-    check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
-              "MPI_Comm_create_keyval");
-    check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, new owner(session)), "MPI_Comm_set_attr");
-    check_mpi(MPI_Comm_free_keyval(&key), "MPI_Comm_free_keyval");
-  }
-
   /// Waits for the transfers that are queued on the second thread. The caller may use the channel
   /// while it holds the lock.
   [[nodiscard]] std::unique_lock<std::mutex> take_turn() {
+    home.require_home("communicator");
     worker->wait();
     return std::unique_lock(in_call_);
   }
 
-  /// Interrupts any call that is under way, and closes the channel. Any thread may call it.
+  /// Interrupts any call that is under way, and closes the channel. Any thread may call it. Closing
+  /// sends messages, so a thread that may not call MPI leaves that to the next call or to `leave`.
   void abort(const std::string& reason) {
+    if (home.is_away()) {
+      return;
+    }
     channel.interrupt(reason);
-    worker->drain();
-    const std::scoped_lock lock(in_call_);
-    channel.close(reason);
+    if (any_thread_may_call_ || std::this_thread::get_id() == builder_) {
+      worker->drain();
+      const std::scoped_lock lock(in_call_);
+      channel.close(reason);
+    }
   }
 
   /// Ends the second thread, and tells the other ranks how this one left unless they know already.
@@ -61,8 +55,26 @@ class mpi_session {
     channel.close(concat("rank ", channel.rank(), how));
   }
 
+  /// After `leave`, waits until every rank has left, and ends the job if one does not. Without
+  /// this, MPI_Finalize would wait for a stalled rank for ever.
+  void wait_for_all_to_leave() noexcept {
+    try {
+      channel.wait_for_exit_notices();
+    } catch (const error& failure) {
+      print_line(failure.what());
+      abort_mpi_job();
+    }
+  }
+
+  home_process home;
   mpi_channel channel;
-  std::shared_ptr<serial_worker> worker = std::make_shared<serial_worker>(obstacle_to_threads());
+  std::shared_ptr<serial_worker> worker = std::make_shared<serial_worker>(
+      any_thread_may_call()
+          ? ""
+          : "overlap calls MPI from a second thread, which this process has not allowed; start MPI "
+            "with MPI_Init_thread and MPI_THREAD_MULTIPLE, or set overlap to false");
+  /// Set once its `mpi_communicator` has been destroyed.
+  std::atomic<bool> released = false;
 
  private:
   static MPI_Comm checked(MPI_Comm borrowed, std::chrono::duration<double> timeout,
@@ -106,28 +118,14 @@ class mpi_session {
     return *own;
   }
 
-  /// Why a second thread may not call MPI in this process. Empty if it may.
-  static std::string obstacle_to_threads() {
+  static bool any_thread_may_call() {
     int level = MPI_THREAD_SINGLE;
     check_mpi(MPI_Query_thread(&level), "MPI_Query_thread");
-    return level == MPI_THREAD_MULTIPLE
-               ? ""
-               : "overlap calls MPI from a second thread, which this process has not allowed; "
-                 "start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or set overlap to false";
+    return level == MPI_THREAD_MULTIPLE;
   }
 
-  /// Waits until every rank has left, and ends the job if one does not. Without this, the rest of
-  /// MPI_Finalize would wait for a stalled rank for ever.
-  void finish() noexcept {
-    leave(has_finished);
-    try {
-      channel.wait_for_exit_notices();
-    } catch (const error& failure) {
-      print_line(failure.what());
-      abort_mpi_job();
-    }
-  }
-
+  bool any_thread_may_call_ = any_thread_may_call();
+  std::thread::id builder_ = std::this_thread::get_id();
   std::mutex in_call_;
 };
 

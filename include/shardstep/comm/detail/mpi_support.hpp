@@ -13,6 +13,7 @@
 #include <mpi.h>
 
 #include <shardstep/core/error.hpp>
+#include <shardstep/system/awake_time.hpp>
 
 namespace shardstep::detail {
 
@@ -31,8 +32,10 @@ inline void check_mpi(int result, std::string_view call) {
   }
 }
 
-/// Ends every process of the job with status 1.
+/// Ends every process of the job with status 1. MPICH's launcher drops the output that it has not
+/// forwarded when the abort reaches it, so the ranks' last words get a head start.
 [[noreturn]] inline void abort_mpi_job() {
+  std::this_thread::sleep_for(std::chrono::milliseconds{250});
   MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
   std::_Exit(EXIT_FAILURE);
 }
@@ -52,7 +55,6 @@ inline std::size_t mpi_size(MPI_Comm comm) {
 /// Paces a loop that polls. It spins at first, and then sleeps for a sixteenth of the time so far,
 /// so that a long wait leaves the core to others and still ends promptly.
 class patient_poll {
-  using clock = std::chrono::steady_clock;
   using seconds = std::chrono::duration<double>;
 
  public:
@@ -66,17 +68,13 @@ class patient_poll {
     } else {
       std::this_thread::sleep_for(std::min(waited_ / 16, seconds{1e-3}));
     }
-    // A gap counts for a second at most. A longer one means that this process was suspended, and
-    // the other ranks must not be blamed for that time.
-    const clock::time_point now = clock::now();
-    waited_ += std::min<seconds>(now - last_, seconds{1});
-    last_ = now;
+    waited_ = timer_.waited();
   }
 
  private:
   seconds spin_;
   seconds waited_{0};
-  clock::time_point last_ = clock::now();
+  awake_timer timer_;
 };
 
 /// Whether `request` completes within `patience`.
@@ -89,6 +87,15 @@ inline bool completes_within(MPI_Request& request, std::chrono::duration<double>
     }
   }
   return false;
+}
+
+/// Collective. Whether every rank comes within `patience`, and says that it `ended_well`.
+inline bool all_ended_well(MPI_Comm comm, bool ended_well, std::chrono::duration<double> patience) {
+  static int all = 0;  // MPI may still write to it after a timeout.
+  all = ended_well ? 1 : 0;
+  MPI_Request request = MPI_REQUEST_NULL;
+  return MPI_Iallreduce(MPI_IN_PLACE, &all, 1, MPI_INT, MPI_MIN, comm, &request) == MPI_SUCCESS &&
+         completes_within(request, patience) && all == 1;
 }
 
 }  // namespace shardstep::detail

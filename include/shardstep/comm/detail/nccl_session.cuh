@@ -18,6 +18,7 @@
 #include <shardstep/comm/detail/device_transport.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/cuda/stream.cuh>
+#include <shardstep/system/home_process.hpp>
 
 namespace shardstep::detail {
 
@@ -59,7 +60,7 @@ class nccl_session : public device_transport {
   ~nccl_session() override {
     if (!constructed_) {
       abort("its construction failed");
-    } else if (!aborted()) {
+    } else if (!aborted() && !home.is_away()) {
       // Destroying can wait for peers, which will not follow a rank that is unwinding.
       report(std::uncaught_exceptions() > 0 ? ncclCommAbort(control_) : ncclCommDestroy(control_));
     }
@@ -73,7 +74,7 @@ class nccl_session : public device_transport {
 
   /// Aborts both communicators, which makes their kernels exit. Every later call throws.
   void abort(std::string_view reason) {
-    if (aborted()) {
+    if (aborted() || home.is_away()) {
       return;
     }
     aborted_because_ = concat("rank ", rank_, " aborted its NCCL communicator, which must not be ",
@@ -111,6 +112,7 @@ class nccl_session : public device_transport {
   [[nodiscard]] ncclComm_t control() const { return control_; }
 
   void require_alive() const {
+    home.require_home("communicator");
     if (aborted()) {
       fail<communication_error>(aborted_because_);
     }
@@ -153,6 +155,8 @@ class nccl_session : public device_transport {
       give_up_on(result, comm, name);
     }
   }
+
+  home_process home;
 
  private:
   static bool is_accepted(ncclResult_t result) {

@@ -13,6 +13,7 @@
 
 #include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/core/error.hpp>
+#include <shardstep/system/awake_time.hpp>
 
 namespace shardstep::detail {
 
@@ -42,7 +43,7 @@ class rank_endings {
     const auto running = [&] {
       return name_ranks(ended_.size(), [&](std::size_t rank) { return !ended_[rank]; });
     };
-    if (!changed_.wait_for(lock, patience, [&] { return running().empty(); })) {
+    if (!wait_awake(changed_, lock, patience, [&] { return running().empty(); })) {
       print_line(concat(cause, "\nshardstep: ", running(), " did not return within ",
                         patience.count(), " s of that, so the process ends here"));
       static_cast<void>(std::fflush(stdout));

@@ -15,6 +15,7 @@
 #include <shardstep/comm/detail/call_checks.hpp>
 #include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/core/error.hpp>
+#include <shardstep/system/awake_time.hpp>
 
 namespace shardstep::detail {
 
@@ -75,8 +76,8 @@ class rendezvous {
       waiting_[rank] = true;
       if (++count_ == size()) {
         complete_meeting();
-      } else if (!changed_.wait_for(lock, timeout_,
-                                    [&] { return phase_ != phase || !closed_because_.empty(); })) {
+      } else if (!wait_awake(changed_, lock, timeout_,
+                             [&] { return phase_ != phase || !closed_because_.empty(); })) {
         timed_out_ = true;
         close_locked(concat(name_ranks(size(), [&](std::size_t r) { return !waiting_[r]; }),
                             " did not join ", mine.call.name, " within ", timeout_.count(),

@@ -21,10 +21,8 @@ SHARDSTEP_DETAIL_BODY std::vector<thread_communicator> thread_communicator::crea
     detail::fail("the number of ranks is ", ranks, "; give at least 1");
   }
   detail::check_timeout(options.timeout);
-  // The clock counts nanoseconds in 64 bits, so an endless timeout would wrap into the past.
-  const std::chrono::duration<double> longest = std::chrono::years{100};
-  const auto shared = std::make_shared<detail::rendezvous>(static_cast<std::size_t>(ranks),
-                                                           std::min(options.timeout, longest));
+  const auto shared =
+      std::make_shared<detail::rendezvous>(static_cast<std::size_t>(ranks), options.timeout);
   std::vector<thread_communicator> all;
   all.reserve(shared->size());
   for (std::size_t rank = 0; rank < shared->size(); ++rank) {
@@ -41,7 +39,9 @@ SHARDSTEP_DETAIL_BODY thread_communicator::thread_communicator(
       worker_(std::make_shared<detail::serial_worker>()) {}
 
 SHARDSTEP_DETAIL_BODY thread_communicator::~thread_communicator() {
-  if (shared_) {
+  if (home_.is_away()) {
+    detail::leave_to_parent(shared_, worker_);
+  } else if (shared_) {
     worker_->stop();
     shared_->close(detail::concat("rank ", rank_, detail::has_finished));
   }
@@ -61,16 +61,20 @@ SHARDSTEP_DETAIL_BODY void thread_communicator::all_to_all(std::span<const std::
 
 SHARDSTEP_DETAIL_BODY void thread_communicator::broadcast(std::span<std::byte> bytes, int root) {
   const detail::call_signature call = detail::check_broadcast(size_, bytes, root);
+  take_turn().meet(rank_, {call, bytes.data()},
+                   [&](auto offers) { detail::copy_bytes(offers[call.argument].data, bytes); });
+}
+
+SHARDSTEP_DETAIL_BODY detail::rendezvous& thread_communicator::take_turn() {
+  home_.require_home("communicator");
   worker_->wait();
-  shared_->meet(rank_, {call, bytes.data()},
-                [&](auto offers) { detail::copy_bytes(offers[call.argument].data, bytes); });
+  return *shared_;
 }
 
 SHARDSTEP_DETAIL_BODY void thread_communicator::collect(const detail::call_signature& call,
                                                         const std::byte* from,
                                                         std::span<std::byte> to) {
-  worker_->wait();
-  shared_->meet(rank_, {call, from}, [&](auto offers) {
+  take_turn().meet(rank_, {call, from}, [&](auto offers) {
     for (std::size_t r = 0; r < size_ && call.bytes > 0; ++r) {
       if (r != rank_) {
         detail::copy_bytes(offers[r].data + rank_ * call.argument,
@@ -81,15 +85,20 @@ SHARDSTEP_DETAIL_BODY void thread_communicator::collect(const detail::call_signa
 }
 
 SHARDSTEP_DETAIL_BODY void thread_communicator::abort(std::string_view reason) {
-  shared_->close(detail::describe_failure(rank_, reason), /*a_rank_failed=*/true);
+  if (!home_.is_away()) {
+    shared_->close(detail::describe_failure(rank_, reason), /*a_rank_failed=*/true);
+  }
 }
 
 SHARDSTEP_DETAIL_BODY with_overlap::with_overlap(communicator_ref inner)
     : inner_(inner), worker_(std::make_shared<detail::serial_worker>()) {}
 
-SHARDSTEP_DETAIL_BODY with_overlap::~with_overlap() { worker_->stop(); }
+SHARDSTEP_DETAIL_BODY with_overlap::~with_overlap() {
+  home_.is_away() ? detail::leave_to_parent(worker_) : worker_->stop();
+}
 
 SHARDSTEP_DETAIL_BODY communicator_ref with_overlap::take_turn() {
+  home_.require_home("communicator");
   worker_->wait();
   return inner_;
 }
@@ -99,10 +108,12 @@ SHARDSTEP_DETAIL_BODY void detail::run_on_threads(int ranks,
                                                   thread_options options) {
   std::vector<thread_communicator> communicators = thread_communicator::create(ranks, options);
   rank_endings endings(communicators.size());
+  const home_process home;
   const auto run = [&](std::size_t rank) {
     thread_communicator self = std::move(communicators[rank]);
     const auto fail_rank = [&](bool is_echo) {
       const std::string cause = describe_current_exception();
+      home.exit_if_away(cause);
       endings.keep_exception(is_echo);
       self.abort(cause);
       endings.mark_ended(rank);
@@ -110,6 +121,7 @@ SHARDSTEP_DETAIL_BODY void detail::run_on_threads(int ranks,
     };
     try {
       work(self);
+      home.exit_if_away();
       endings.mark_ended(rank);
       // The work may have caught a timeout and returned, while the rank that caused it still runs.
       if (const std::string stall = meeting_place_of(self).stall(); !stall.empty()) {

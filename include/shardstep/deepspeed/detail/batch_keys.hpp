@@ -2,6 +2,7 @@
 
 // Reads the three batch sizes: total = micro-batch x accumulation x ranks.
 
+#include <algorithm>
 #include <cstdint>
 
 #include <shardstep/deepspeed/config.hpp>
@@ -48,8 +49,8 @@ class batch_reader {
     return all;
   }
 
-  /// Of the three sizes, only the accumulation affects memory. They need not agree here, because a
-  /// config is often planned for another number of ranks than it was written for.
+  /// Of the three sizes, only the accumulation affects memory. They need only agree on some number
+  /// of ranks, because a config is often planned for another than it was written for.
   [[nodiscard]] std::int64_t accumulation_for_memory() const {
     const auto lenient = [&](const entry& given) {
       std::int64_t size = 0;
@@ -58,8 +59,18 @@ class batch_reader {
       return size;
     };
     const batch_sizes sizes{lenient(total_), lenient(micro_), lenient(accumulation_)};
-    return trainer_->overrides.accumulation_steps ? trainer_->accumulation_steps
-                                                  : completed(sizes).accumulation;
+    if (trainer_->overrides.accumulation_steps) {
+      return trainer_->accumulation_steps;
+    }
+    if (!suits_some_ranks(sizes)) {
+      refuse(sizes);
+    }
+    if (const std::int64_t each_rank = sizes.micro * sizes.accumulation;
+        sizes.total != 0 && each_rank != 0 && sizes.total / each_rank != trainer_->ranks) {
+      total_.note(concat("the batch sizes agree only on ", sizes.total / each_rank,
+                         " ranks (planning for ", trainer_->ranks, ")"));
+    }
+    return completed(sizes).accumulation;
   }
 
  private:
@@ -69,6 +80,12 @@ class batch_reader {
       return trainers;
     }
     return given.whole(0, 1, largest_batch);
+  }
+
+  static bool suits_some_ranks(const batch_sizes& given) {
+    return given.total % (std::max<std::int64_t>(given.micro, 1) *
+                          std::max<std::int64_t>(given.accumulation, 1)) ==
+           0;
   }
 
   /// Fills in the micro-batch and the accumulation. Any two sizes give the third, rounded up. The
@@ -99,7 +116,8 @@ class batch_reader {
     total_.refuse(concat(
         given.total, " is not micro-batch ", nearest.micro, " x accumulation ",
         nearest.accumulation, " x ", trainer_->ranks, " ranks; make them agree, or write \"auto\"",
-        other_ranks_fit ? concat(", or run on ", given.total / each_rank, " ranks") : ""));
+        other_ranks_fit ? concat(", or run on ", given.total / each_rank, " ranks") : "",
+        suits_some_ranks(given) ? "" : "; no number of ranks satisfies these batch sizes"));
   }
 
   entry total_;

@@ -54,6 +54,7 @@ inline constexpr auto other_keys = std::to_array<key_group>({
      "seq_parallel_communication_data_type data_types",
      "gradients always add up in fp32"},
     {".", "checkpoint nebula datastates", "checkpoints have one format, and no setting here"},
+    {".", "deterministic_mode", "every run gives the same bits already"},
     {".", "aio", "offload_options sets how files are read and written"},
     {". optimizer", "max_grad_norm", "DeepSpeed ignores it too; did you mean gradient_clipping?"},
 
@@ -80,11 +81,12 @@ inline constexpr auto other_keys = std::to_array<key_group>({
     {zero_section,
      "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions "
      "allgather_bucket_size round_robin_gradients parameter_alignment legacy_stage1 "
-     "stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential",
+     "stage3_use_all_reduce_for_fetch_params use_all_reduce_for_fetch_params "
+     "stage3_allgather_sequential allgather_sequential",
      "shards are flat, and are reduced and gathered one way"},
     {zero_section,
      "stage3_max_live_parameters max_live_parameters stage3_max_reuse_distance max_reuse_distance "
-     "stage3_module_granularity_threshold leaf_module",
+     "stage3_module_granularity_threshold module_granularity_threshold leaf_module",
      "a unit is gathered while its handle lives, up to max_gathered_units"},
     {zero_section, "sub_group_size", "the update works in place, or in offload_options' chunks"},
     {zero_section,

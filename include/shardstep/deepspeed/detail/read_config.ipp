@@ -34,6 +34,11 @@ namespace detail::configs {
 
 /// DeepSpeed clips only if the value is above 0.
 inline double read_clipping(const entry& given, double automatic) {
+  if (!given.is_present()) {
+    given.note(
+        "left out, it is 1 as in DeepSpeed since 0.19.3; older ones did not clip, so write 0 for "
+        "that");
+  }
   return given.is("false") || given.is_negative() ? 0.0 : given.number(1.0, automatic);
 }
 

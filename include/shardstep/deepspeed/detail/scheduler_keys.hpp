@@ -62,6 +62,11 @@ class schedule_reader {
     const std::int64_t stairs = steps("cycle_first_stair_count", 0, 0);
     schedule.cycle_first_stair_count = stairs;
     schedule.cycle_second_stair_count = steps("cycle_second_stair_count", stairs, 0);
+    if (stairs > 0 || schedule.cycle_second_stair_count > 0) {
+      params_[stairs > 0 ? "cycle_first_stair_count" : "cycle_second_stair_count"].note(
+          "the rate moves in stairs, as in DeepSpeed 0.20.3; older ones ignored the counts, so "
+          "write 0 for that");
+    }
     schedule.decay_step_size = steps("decay_step_size", 0, 0);
 
     const entry cycles = params_["cycle_momentum"];

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include <shardstep/core/error.hpp>
+#include <shardstep/detail/file/file_errors.hpp>
 
 namespace shardstep::detail::configs {
 
@@ -42,6 +43,9 @@ inline std::string from_utf16(std::string_view bytes, bool big_endian) {
 inline std::string decode(std::string_view bytes, const std::string& file) {
   if (bytes.size() > largest_file) {
     fail(file, ": the file is larger than 1 MiB, the limit for a config; check the path");
+  }
+  if (bytes.starts_with(git_lfs_pointer)) {
+    fail(file, ":1: this is a Git LFS pointer, and not the config itself; run git lfs pull");
   }
   // A config starts with an ASCII character. In UTF-16 without a byte-order mark, one of its first
   // two bytes is therefore zero.

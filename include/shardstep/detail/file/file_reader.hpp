@@ -14,9 +14,12 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
+#include <shardstep/core/checksum.hpp>
 #include <shardstep/detail/file/double_buffer.hpp>
 #include <shardstep/detail/file/file_errors.hpp>
+#include <shardstep/system/host.hpp>
 
 namespace shardstep::detail {
 
@@ -28,13 +31,12 @@ struct file_stamp {
   friend bool operator==(const file_stamp&, const file_stamp&) = default;
 };
 
-/// A missing, short or unreadable file is a `damaged_file_error`, and any other failure, such as a
-/// lack of permission, is an `io_error`. Do not use a reader again after a read has thrown.
+/// A missing or short file is a `damaged_file_error`. Any other failure is an `io_error`, even EIO,
+/// which network file systems give for sound files. Do not use a reader again after it has thrown.
 class file_reader final : open_file {
  public:
-  /// O_NONBLOCK keeps a FIFO from blocking the open. It means nothing to a regular file.
   explicit file_reader(std::string path)
-      : open_file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK, 0)),
+      : open_file(open_to_read(path)),
         path_(std::move(path)),
         size_(stamp().bytes),
         buffers_(size_) {
@@ -58,6 +60,25 @@ class file_reader final : open_file {
     }
     return {static_cast<std::size_t>(status.st_size),
             {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}};
+  }
+
+  /// A checksum that two ranks have in common only if they have opened one and the same file, as it
+  /// is now. Hosts number their mounts of a network file system differently, so only there the
+  /// host and the device are left out.
+  [[nodiscard]] std::uint64_t identity() const {
+    struct stat status{};
+    struct statfs system{};
+    if (fstat(descriptor(), &status) != 0 || fstatfs(descriptor(), &system) != 0) {
+      fail_to_read(errno);
+    }
+    // NFS, Lustre, GPFS, BeeGFS and CephFS.
+    constexpr std::array<std::uint32_t, 5> shared{0x6969, 0x0bd0'0bd0, 0x4750'4653, 0x1983'0326,
+                                                  0x00c3'6400};
+    const bool is_shared =
+        std::ranges::count(shared, static_cast<std::uint32_t>(system.f_type)) > 0;
+    return checksum(concat(is_shared ? "" : concat(host_id(), " ", status.st_dev), " ",
+                           status.st_ino, " ", status.st_size, " ", status.st_ctim.tv_sec, " ",
+                           status.st_ctim.tv_nsec));
   }
 
   /// Calls `take(span)` with consecutive parts of the range `bytes`. If the caller will go on
@@ -88,6 +109,14 @@ class file_reader final : open_file {
   }
 
  private:
+  /// O_NONBLOCK keeps a FIFO from blocking the open. It also makes the open of a regular file fail
+  /// while a server such as Samba holds a lease on it; that one is worth waiting for.
+  static int open_to_read(const std::string& path) {
+    const int number = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK, 0);
+    return number < 0 && errno == EWOULDBLOCK ? open(path.c_str(), O_RDONLY | O_CLOEXEC, 0)
+                                              : number;
+  }
+
   /// Makes the front buffer start at `begin`, and reads ahead if it ends before `until`.
   void bring_to_front(std::size_t begin, std::size_t until) {
     if (in_back_.empty() || in_back_.begin != begin) {
@@ -122,7 +151,7 @@ class file_reader final : open_file {
   }
 
   [[noreturn]] void fail_to_read(int cause) const {
-    if (cause == ENOENT || cause == ENOTDIR || cause == EIO) {
+    if (cause == ENOENT || cause == ENOTDIR) {
       fail_damaged(path_, describe_errno(cause));
     }
     fail_on_file("read", path_, cause);

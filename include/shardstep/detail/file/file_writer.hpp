@@ -6,47 +6,43 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
-#include <memory>
 #include <span>
 #include <string>
 #include <utility>
 
 #include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <shardstep/detail/file/double_buffer.hpp>
-#include <shardstep/detail/file/file_errors.hpp>
+#include <shardstep/detail/file/locked_file.hpp>
 #include <shardstep/system/sizes.hpp>
 
 namespace shardstep::detail {
 
-/// Takes a lock that lasts until the descriptor is closed. Returns false only if someone else holds
-/// it: on a file system without locks, we can only go on.
-inline bool try_to_lock(int file) {
-  return flock(file, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
-}
-
 /// Writes a file from start to end, and removes it again unless `finish` succeeds. Do not use a
 /// writer again after it has thrown.
-class file_writer final : open_file {
+class file_writer final : locked_file, open_file {
  public:
   /// Creates or empties the file, locks it, and reserves the `bytes` that it will have.
   file_writer(std::string path, std::size_t bytes)
-      : open_file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666)),
-        path_(std::move(path)),
-        unfinished_(claim_path()),
+      : locked_file(std::move(path)),
+        open_file(fcntl(locked_file::descriptor(), F_DUPFD_CLOEXEC, 0)),
         buffers_(bytes) {
+    if (descriptor() < 0) {
+      fail_on_file("create", this->path(), EMFILE);
+    }
+    if (!is_held()) {
+      fail("another job is writing '", this->path(), "'; give each job a path of its own");
+    }
     const bool emptied = ftruncate(descriptor(), 0) == 0;
     const int cause = emptied ? reserve(bytes) : errno;
     if (cause == past_size_limit) {
-      fail<io_error>("cannot write ", format_bytes(bytes), " to '", path_,
+      fail<io_error>("cannot write ", format_bytes(bytes), " to '", this->path(),
                      "': that is past the file-size limit; raise it with ulimit -f");
     }
     // If reserving failed for another reason, the writes may still succeed.
     if (!emptied || cause == ENOSPC || cause == EDQUOT) {
-      fail_on_file(concat("reserve ", format_bytes(bytes), " for"), path_, cause);
+      fail_on_file(concat("reserve ", format_bytes(bytes), " for"), this->path(), cause);
     }
     set_direct(true);
   }
@@ -69,35 +65,14 @@ class file_writer final : open_file {
     start_writing();
     buffers_.swap();
     if (fsync(descriptor()) != 0) {
-      fail_on_file("write", path_);
+      fail_on_file("write", path());
     }
     release_cached_pages(0, 0);
-    unfinished_.release();  // NOLINT(bugprone-unused-return-value): the file is to stay
+    keep();
   }
 
  private:
-  struct remove_file {
-    void operator()(const char* path) const { unlink(path); }
-  };
-
-  /// Locks the file and returns its path, which is then ours to remove.
-  [[nodiscard]] const char* claim_path() const {
-    if (descriptor() < 0) {
-      fail_on_file("create", path_);
-    }
-    if (!try_to_lock(descriptor()) || was_renamed()) {
-      fail("another job is writing '", path_, "'; give each job a path of its own");
-    }
-    return path_.c_str();
-  }
-
-  /// Whether another job published this file between our opening it and our locking it.
-  [[nodiscard]] bool was_renamed() const {
-    struct stat opened{};
-    struct stat named{};
-    return fstat(descriptor(), &opened) == 0 &&
-           (stat(path_.c_str(), &named) != 0 || named.st_ino != opened.st_ino);
-  }
+  using open_file::descriptor;
 
   void start_writing() {
     buffers_.swap();
@@ -115,18 +90,16 @@ class file_writer final : open_file {
     open_file::transfer(request);
     if (!is_tail && !is_direct()) {
       if (fdatasync(descriptor()) != 0) {  // Only clean pages can be released.
-        fail_on_file("write", path_);
+        fail_on_file("write", path());
       }
       release_cached_pages(request.offset, request.memory.size());
     }
   }
 
   [[noreturn]] void fail_transfer(const io_request& /*request*/, int cause) const override {
-    fail_on_file("write", path_, cause == 0 ? ENOSPC : cause);
+    fail_on_file("write", path(), cause == 0 ? ENOSPC : cause);
   }
 
-  std::string path_;
-  std::unique_ptr<const char, remove_file> unfinished_;
   /// Where the front buffer will go in the file, and how much of it is filled.
   std::size_t offset_ = 0;
   std::size_t buffered_ = 0;

@@ -77,6 +77,16 @@ inline int open_folder(const std::string& folder) {
   return number;
 }
 
+/// Opens each folder on the way to `path`. An NFS client then asks the server whether that folder
+/// has changed, and if so forgets the names that it had found missing there.
+inline void refresh_folders(const std::string& path) {
+  std::filesystem::path folder = ".";
+  for (const std::filesystem::path& step : std::filesystem::path(path) / "") {
+    const owned_descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0));
+    folder /= step;
+  }
+}
+
 /// Writes a folder's list of names to the disk, if its file system supports that.
 inline void sync_folder(const std::string& folder) {
   const owned_descriptor opened(open_folder(folder));

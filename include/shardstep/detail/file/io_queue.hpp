@@ -29,20 +29,22 @@ enum class io_method : std::uint8_t {
 class io_queue {
  public:
   io_queue(std::size_t tags, io_method method) : entries_(tags) {
-    try {
-      uring_ = method == io_method::uring ? std::make_unique<uring>(tags) : nullptr;
-    } catch (const io_error& refusal) {
-      why_no_uring_ = refusal.what();
+    if (method == io_method::uring) {
+      uring_ = std::make_unique<uring>(tags);
     }
-    threaded_ = !uring_ && method != io_method::caller;
-    if (threaded_) {
-      thread_.start();
+    if (method != io_method::caller && !uses_uring()) {
+      try {
+        thread_.start();
+        threaded_ = true;
+      } catch (const resource_error&) {
+        threaded_ = false;  // Under a limit on threads the caller does the work, only more slowly.
+      }
     }
   }
 
   void start(std::size_t tag, const open_file& file, const io_request& request) {
     entry& next = entries_[tag] = {&file, request};
-    if (uring_) {
+    if (uses_uring()) {
       uring_->submit(tag, file, request);
     } else if (threaded_) {
       thread_.post([&next] {
@@ -65,7 +67,7 @@ class io_queue {
     }
     if (awaited.file != nullptr) {
       if (uring_) {
-        uring_->wait(tag, *awaited.file, awaited.request);
+        awaited.request.advance(uring_->bytes_moved(tag));
       }
       awaited.file->transfer(awaited.request);  // Whatever is left of it.
     }
@@ -73,7 +75,9 @@ class io_queue {
 
   /// Describes the method to the user.
   [[nodiscard]] std::string name() const {
-    return uring_ ? "io_uring" : concat("plain reads and writes (", why_no_uring_, ")");
+    return uses_uring() ? "io_uring"
+                        : concat("plain reads and writes (",
+                                 uring_ ? uring_->obstacle() : "io_uring is switched off", ")");
   }
 
  private:
@@ -86,8 +90,9 @@ class io_queue {
     std::exception_ptr failure{};
   };
 
+  [[nodiscard]] bool uses_uring() const { return uring_ && uring_->obstacle().empty(); }
+
   std::vector<entry> entries_;
-  std::string why_no_uring_ = "io_uring is switched off";
   std::unique_ptr<uring> uring_;
   bool threaded_ = false;
   serial_worker thread_;  // It is last, so that it ends before the entries are destroyed.

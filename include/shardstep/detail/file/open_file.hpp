@@ -67,9 +67,6 @@ class open_file {
     }
   }
 
-  /// Throws `io_error`. `cause` is an error number, or 0 if the call succeeded but moved nothing.
-  [[noreturn]] virtual void fail_transfer(const io_request& request, int cause) const = 0;
-
  protected:
   static constexpr int past_size_limit = -1;
 
@@ -101,6 +98,9 @@ class open_file {
   }
 
  private:
+  /// Throws `io_error`. `cause` is an error number, or 0 if the call succeeded but moved nothing.
+  [[noreturn]] virtual void fail_transfer(const io_request& request, int cause) const = 0;
+
   owned_descriptor file_;
 };
 

@@ -28,14 +28,11 @@ class scratch_file final : public open_file {
   scratch_file(std::string folder, std::size_t bytes, bool try_direct, std::span<std::byte> zeros)
       : open_file(create_in(folder)), folder_(std::move(folder)), bytes_(bytes) {
     if (descriptor() < 0) {
-      fail_to("create", bytes, describe_errno(errno));
+      fail_to("create", bytes, errno);
     }
     const int cause = reserve(bytes);
-    if (cause == past_size_limit) {
-      fail_to("reserve", bytes, "it is past the file-size limit (ulimit -f)");
-    }
-    if (cause != 0 && cause != EOPNOTSUPP && cause != ENOSYS) {
-      fail_to("reserve", bytes, describe_errno(cause));
+    if (cause != 0 && cause != EOPNOTSUPP && cause != ENOSYS && cause != EINVAL) {
+      fail_to("reserve", bytes, cause);
     }
     // Where fallocate is not supported, only writing the whole file reserves it. Elsewhere one
     // block is written, to learn now whether direct transfers work.
@@ -50,13 +47,8 @@ class scratch_file final : public open_file {
   /// A write through the page cache can fail after it has returned. This throws if one did.
   void confirm_writes() const {
     if (!is_direct() && fdatasync(descriptor()) != 0) {
-      fail_to("write", bytes_, describe_errno(errno));
+      fail_to("write", bytes_, errno);
     }
-  }
-
-  [[noreturn]] void fail_transfer(const io_request& request, int cause) const override {
-    fail_to(request.direction == io_direction::read ? "read" : "write", request.memory.size(),
-            cause == 0 ? "it ends too soon" : describe_errno(cause));
   }
 
  private:
@@ -76,10 +68,18 @@ class scratch_file final : public open_file {
     return number;
   }
 
-  [[noreturn]] void fail_to(std::string_view verb, std::size_t bytes,
-                            std::string_view cause) const {
-    fail<io_error>("cannot ", verb, " ", format_bytes(bytes), " of an offload file in '", folder_,
-                   "': ", cause, "; check that folder and its disk, or choose another");
+  [[noreturn]] void fail_transfer(const io_request& request, int cause) const override {
+    fail_to(request.direction == io_direction::read ? "read" : "write", request.memory.size(),
+            cause);
+  }
+
+  /// `cause` is an error number, `past_size_limit`, or 0 for a transfer that moved nothing.
+  [[noreturn]] void fail_to(std::string_view verb, std::size_t bytes, int cause) const {
+    const std::string why = cause == 0 ? "it ends too soon" : describe_errno(cause);
+    fail<io_error>(
+        "cannot ", verb, " ", format_bytes(bytes), " of an offload file in '", folder_,
+        "': ", cause == past_size_limit ? "it is past the file-size limit (ulimit -f)" : why, "; ",
+        advice_on(cause, "check that folder and its disk, or choose another"));
   }
 
   std::string folder_;

@@ -18,8 +18,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <shardstep/detail/file/file_writer.hpp>
 #include <shardstep/detail/file/folders.hpp>
+#include <shardstep/detail/file/locked_file.hpp>
 #include <shardstep/io/detail/manifest.hpp>
 
 namespace shardstep::detail {
@@ -122,6 +122,24 @@ inline std::string first_incomplete_file(const std::string& checkpoint, const ma
   return {};
 }
 
+/// The run of an optimizer that has loaded `saved`. A checkpoint that names no run stands for one
+/// itself, so that every job that resumes from it is the same run.
+inline run_identity run_that_follows(const manifest& saved) {
+  if (saved.run.id != 0) {
+    return saved.run;
+  }
+  std::string sums;
+  for (const auto& [name, file] : saved.files) {
+    sums += to_hex(file.checksums.back());
+  }
+  return {xxh3(as_bytes(std::span{sums})) | 1U, true};
+}
+
+/// Checkpoints that name no run cannot be told apart, so they count for any run that began in one.
+inline bool is_of_run(const manifest& saved, run_identity run) {
+  return saved.run.id == run.id || (saved.run.id == 0 && run.began_unnamed);
+}
+
 inline bool of_same_training(const manifest& a, const manifest& b) {
   return a.rule.name == b.rule.name && a.rule.state_count == b.rule.state_count &&
          std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(), b.tensors.end(),
@@ -131,15 +149,38 @@ inline bool of_same_training(const manifest& a, const manifest& b) {
                     });
 }
 
-/// Removes what is older than the last `keep` complete checkpoints. Those of another model or rule,
-/// and those that this release cannot read for any reason but damage, are left alone.
+/// The latest checkpoint that another run saved, among the latest `most`. Empty if there is none.
+inline std::string checkpoint_of_another_run(const std::string& folder, run_identity run,
+                                             std::size_t most) {
+  for (const listed_checkpoint& listed : checkpoints_in(folder)) {
+    try {
+      if (!listed.is_draft && most > 0) {
+        --most;
+        if (!is_of_run(parse_manifest(read_manifest_text(listed.path), listed.path), run)) {
+          return listed.path;
+        }
+      }
+    } catch (const io_error&) {  // NOLINT(bugprone-empty-catch): there is no telling whose it is
+    }
+  }
+  return {};
+}
+
+inline std::string describe_sharing(const std::string& folder, const std::string& other) {
+  return concat("shardstep: the folder '", folder, "' is shared with another run, which saved '",
+                other, "'");
+}
+
+/// Removes what is older than this run's last `keep` complete checkpoints. Those of another run,
+/// model or rule, and those that this release cannot read for any reason but damage, are left
+/// alone.
 inline void keep_last(const std::string& folder, std::size_t keep, const manifest& latest) {
   std::size_t kept = 0;
   for (const listed_checkpoint& listed : checkpoints_in(folder)) {
     bool is_complete = false;
     try {
       const manifest saved = parse_manifest(read_manifest_text(listed.path), listed.path);
-      if (!of_same_training(saved, latest)) {
+      if (!is_of_run(saved, latest.run) || !of_same_training(saved, latest)) {
         continue;
       }
       is_complete = !listed.is_draft && first_incomplete_file(listed.path, saved).empty();
@@ -160,8 +201,9 @@ inline void keep_last(const std::string& folder, std::size_t keep, const manifes
 /// any other draft there was left by a save that was killed.
 class checkpoint_draft {
  public:
-  checkpoint_draft(const std::string& folder, std::int64_t step) : lock_(make_and_open(folder)) {
-    if (!try_to_lock(lock_.get())) {
+  checkpoint_draft(const std::string& folder, std::int64_t step)
+      : opened_(make_and_open(folder)), lock_(path_in(folder, ".shardstep-lock")) {
+    if (!lock_.is_held() || !try_to_lock(opened_.get())) {
       fail("another job is saving in '", folder, "'; give each job a folder of its own");
     }
     std::size_t last = 0;
@@ -181,7 +223,7 @@ class checkpoint_draft {
   checkpoint_draft& operator=(const checkpoint_draft&) = delete;
   ~checkpoint_draft() {
     tidy_up([&] { remove_checkpoint(draft_of(path_)); });
-    flock(lock_.get(), LOCK_UN);  // A child that was forked meanwhile shares the descriptor.
+    flock(opened_.get(), LOCK_UN);  // A child that was forked meanwhile shares the descriptor.
   }
 
   static std::string draft_of(const std::string& checkpoint) {
@@ -197,7 +239,10 @@ class checkpoint_draft {
     return open_folder(folder);
   }
 
-  owned_descriptor lock_;
+  /// NFS and Lustre share only the locks of regular files between hosts. The folder itself is
+  /// locked too, because that is the lock that jobs of the first releases take.
+  owned_descriptor opened_;
+  locked_file lock_;
   std::string path_;
 };
 

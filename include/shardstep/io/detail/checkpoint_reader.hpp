@@ -14,20 +14,18 @@
 #include <shardstep/io/detail/checksums.hpp>
 #include <shardstep/io/detail/manifest.hpp>
 #include <shardstep/io/detail/read_plan.hpp>
+#include <shardstep/io/detail/same_files.hpp>
 #include <shardstep/io/detail/tensor_match.hpp>
 
 namespace shardstep::detail {
 
-/// Collective. Rank 0 reads the text, so that every rank parses the same one.
+/// Collective. Throws unless every rank finds the same one.
 inline manifest read_manifest(const checkpoint_access& state, const std::string& checkpoint) {
-  const std::string text = state.from_first_rank([&] { return read_manifest_text(checkpoint); });
+  const std::string text =
+      seen_by_all(state, checkpoint, [&] { return read_manifest_text(checkpoint); });
   manifest saved;
-  state.ranks.all_or_none([&] {
-    if (!is_present(checkpoint)) {
-      fail_unshared(checkpoint);
-    }
-    saved = parse_manifest(text, path_in(checkpoint, manifest_name));
-  });
+  state.ranks.all_or_none(
+      [&] { saved = parse_manifest(text, path_in(checkpoint, manifest_name)); });
   return saved;
 }
 
@@ -54,9 +52,9 @@ inline void verify_file(const std::string& path, const stored_file& expected,
   }
 }
 
-/// Checks this rank's share of the files of the first `arrays` arrays. The ranks' shares cover
-/// them, whatever the number of ranks that saved.
-inline void verify_share(const checkpoint_access& state, const std::string& checkpoint,
+/// Checks this rank's share of the files of the first `arrays` arrays. The shares of the `readers`
+/// cover them, whatever the number of ranks that saved.
+inline void verify_share(const file_readers& readers, const std::string& checkpoint,
                          const manifest& saved, std::size_t arrays) {
   const auto for_each_file = [&](auto visit) {
     for (std::size_t part = 0; part < saved.parts; ++part) {
@@ -67,10 +65,7 @@ inline void verify_share(const checkpoint_access& state, const std::string& chec
   };
   std::size_t total = 0;
   for_each_file([&](const auto& file) { total += file.second.checksums.size(); });
-  const auto rank = state.places().rank;
-  const index_range share{total * rank / state.places().world_size,
-                          total * (rank + 1) / state.places().world_size};
-
+  const index_range share = readers.share_of(total);
   std::size_t first = 0;
   for_each_file([&](const auto& file) {
     const std::size_t count = file.second.checksums.size();
@@ -148,7 +143,8 @@ inline read_plan verified_plan(const checkpoint_access& state, const std::string
   read_plan plan;
   state.ranks.all_or_none(
       [&] { plan = plan_share(state.split(), checkpoint, saved, match, arrays); });
-  state.ranks.all_or_none([&] { verify_share(state, checkpoint, saved, arrays); });
+  const file_readers readers(state, path_in(checkpoint, manifest_name));
+  state.ranks.all_or_none([&] { verify_share(readers, checkpoint, saved, arrays); });
   state.ranks.all_or_none([&] {  // That took long, and another job may be removing old checkpoints.
     for (const planned_file& planned : plan) {
       planned.require_unchanged(file_reader(planned.path));

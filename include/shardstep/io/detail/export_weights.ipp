@@ -23,9 +23,9 @@ namespace shardstep::detail {
 /// Rank 0's side of an export: a file that takes its name only once it is whole.
 class exported_file {
  public:
-  exported_file(const std::string& path, const layout& model, const stored_type& type,
+  exported_file(const std::string& path, const layout& model, format element,
                 const tensor_renamer& rename)
-      : path_(path), draft_(path + ".shardstep-partial"), type_(&type) {
+      : path_(path), draft_(path + ".shardstep-partial"), element_(element) {
     if (const auto found = type_of(path); found != std::filesystem::file_type::regular &&
                                           found != std::filesystem::file_type::not_found) {
       fail("cannot export to '", path,
@@ -40,7 +40,7 @@ class exported_file {
         fail("cannot export tensor ", in_quotes(spec.name), " as ", in_quotes(name),
              ", which is taken or not UTF-8; give it another name with name_in_file");
       }
-      header.add(name, type, spec.shape);
+      header.add(name, *type_, spec.shape);
     }
     const std::size_t data_bytes = header.data_bytes();
     const std::string start = std::move(header).finish(path);
@@ -51,13 +51,13 @@ class exported_file {
 
   /// Takes the first `count` values of the buffer.
   void append(const tensor_spec& spec, value_buffer& buffer, std::size_t count) {
-    const std::span<const std::byte> bytes = buffer.encode(count, *type_);
-    if (!type_->is_fp32()) {
-      const std::span<float> rounded = rounded_.values(count);
-      type_->decode(bytes.data(), rounded);
-      require_in_range(spec, buffer.values(count), rounded);
+    const float* large = with_element(
+        element_, [&]<class T>(T /*element*/) { return first_too_large<T>(buffer.values(count)); });
+    if (large != nullptr) {
+      fail("tensor ", in_quotes(spec.name), " holds ", *large, ", which is too large for ",
+           type_->name, "; export in a wider type");
     }
-    file_->append(bytes);
+    file_->append(buffer.encode(count, *type_));
   }
 
   void finish() {
@@ -66,32 +66,22 @@ class exported_file {
   }
 
  private:
-  void require_in_range(const tensor_spec& spec, std::span<const float> values,
-                        std::span<const float> rounded) const {
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      if (!is_finite_float(rounded[i]) && is_finite_float(values[i])) {
-        fail("tensor ", in_quotes(spec.name), " holds ", values[i], ", which is too large for ",
-             type_->name, "; export in a wider type");
-      }
-    }
-  }
-
   std::string path_;
   std::string draft_;
-  const stored_type* type_;
-  value_buffer rounded_;
+  format element_;
+  const stored_type* type_ = find_stored_type(&stored_type::name, format_name(element_));
   std::unique_ptr<file_writer> file_;
 };
 
 /// Collective.
-inline void write_weights(const checkpoint_access& state, const std::string& path,
-                          const stored_type& type, const export_options& options) {
+inline void write_weights(const checkpoint_access& state, const std::string& path, format element,
+                          const export_options& options) {
   std::unique_ptr<exported_file> file;
   state.ranks.all_or_none([&] {
     require_a_path(path, "export");
     state.weights.require_initialized("export");
     if (state.is_first_rank()) {
-      file = std::make_unique<exported_file>(path, state.model(), type, options.name_in_file);
+      file = std::make_unique<exported_file>(path, state.model(), element, options.name_in_file);
     }
   });
   value_buffer buffer;
@@ -109,9 +99,8 @@ SHARDSTEP_DETAIL_BODY void export_from(engine& optimizer, const std::filesystem:
                                        format element, const export_options& options) {
   const checkpoint_access state(optimizer);
   const std::string normal = normal_path(file);
-  const stored_type& type = *find_stored_type(&stored_type::name, format_name(element));
-  state.ranks.call({operation::export_weights, 0, checksum(normal, checksum(type.name))},
-                   [&] { write_weights(state, normal, type, options); });
+  state.ranks.call({operation::export_weights, 0, checksum(normal, checksum(format_name(element)))},
+                   [&] { write_weights(state, normal, element, options); });
 }
 
 }  // namespace shardstep::detail

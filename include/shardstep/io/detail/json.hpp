@@ -20,6 +20,9 @@
 #include <shardstep/system/sizes.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
 
+static_assert(NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 308,
+              "shardstep needs nlohmann/json 3.8 or later; upgrade it");
+
 namespace shardstep::detail {
 
 using json = nlohmann::json;
@@ -33,8 +36,10 @@ inline constexpr std::size_t largest_json_count = std::size_t{1} << 62U;
 
 inline void check_json_length(const std::string& path, std::size_t bytes) {
   if (bytes > longest_json) {
-    fail_damaged(path, "its JSON would be ", format_bytes(bytes), ", and the limit is ",
-                 format_bytes(longest_json));
+    fail<damaged_file_error>("cannot use '", path, "': its JSON would be ", format_bytes(bytes),
+                             ", and the limit is ", format_bytes(longest_json),
+                             ". That limit is this library's own, so the file may be sound; if so, "
+                             "divide its tensors among several files");
   }
 }
 
@@ -65,6 +70,7 @@ class json_view {
     return {*found, *path_, concat("'", key, "' of ", name_)};
   }
 
+  [[nodiscard]] bool has(const std::string& key) const { return value_->contains(key); }
   void require_object() const { static_cast<void>(expect(value_->is_object(), "an object")); }
 
   [[nodiscard]] bool is_null() const { return value_->is_null(); }
@@ -225,10 +231,48 @@ class json_builder final : public json::json_sax_t {
   json document_;
 };
 
+/// No name or number needs this many bytes. In a model's header only metadata, which we skip, may.
+inline constexpr std::size_t longest_model_token = std::size_t{1} << 20U;
+
+/// For its error message the parser makes eight copies of the latest token and of the blanks after
+/// it, and spells each line end with eight bytes. So this cuts each run of blanks to one, empties
+/// any string that is longer than `longest_token`, and cuts a run of digits to that length.
+inline void shorten_tokens(std::string& text, std::size_t longest_token) {
+  std::size_t kept = 0;
+  std::size_t run = 0;  // The length of the string or the digits that have just been read.
+  bool in_string = false;
+  bool escaped = false;
+  char previous = 0;
+  const auto is_blank = [](char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; };
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  for (const char letter : text) {
+    bool is_kept = true;
+    if (in_string && letter == '"' && !escaped) {
+      kept -= run > longest_token ? longest_token : 0;
+      in_string = false;
+    } else if (in_string) {
+      is_kept = ++run <= longest_token;
+      escaped = !escaped && letter == '\\';
+    } else {
+      run = is_digit(letter) && is_digit(previous) ? run + 1 : 0;
+      is_kept = run < longest_token && !(is_blank(letter) && is_blank(previous));
+      in_string = letter == '"';
+    }
+    if (is_kept) {
+      text[kept++] = letter;
+    }
+    previous = letter;
+  }
+  text.resize(kept);
+}
+
 /// The top-level object of `text`, in which the `lists` must be present and are left empty.
-inline json parse_json(std::string_view text, const std::string& path,
-                       const std::vector<json_list>& lists) {
+inline json parse_json(std::string text, const std::string& path,
+                       const std::vector<json_list>& lists,
+                       std::size_t longest_token = longest_model_token) {
   check_json_length(path, text.size());
+  refuse_impostor(path, text);
+  shorten_tokens(text, longest_token);
   json_builder builder(path, lists);
   json::sax_parse(text.data(), text.data() + text.size(), static_cast<json::json_sax_t*>(&builder));
   json document = builder.take_document();

@@ -13,6 +13,7 @@
 #include <shardstep/io/checkpoints.hpp>
 #include <shardstep/io/detail/checkpoint_folder.hpp>
 #include <shardstep/io/detail/checkpoint_reader.hpp>
+#include <shardstep/io/detail/run_settings.hpp>
 
 namespace shardstep {
 namespace detail {
@@ -21,6 +22,8 @@ struct verified_checkpoint {
   loaded_checkpoint report;
   training_progress progress;
   std::optional<double> lr;
+  std::optional<double> initial_lr;
+  run_identity run;
   read_plan plan;
 };
 
@@ -56,37 +59,24 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
   const tensor_match match = match_training(state, path, saved);
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
   read_plan plan = verified_plan(state, path, saved, match, saved.arrays());
-  loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata), {}};
-  verified_checkpoint good{std::move(report), saved.progress, {}, std::move(plan)};
-  const rule_summary rule = state.optimizer.rule().summary();
-  for (const hyperparameter& then : saved.rule.hyperparameters) {
-    for (const hyperparameter& now : rule.hyperparameters) {
-      if (then.name == now.name && now.name == "lr") {
-        good.lr = then.value;
-      } else if (then.name == now.name && then.value != now.value) {
-        good.report.warnings.push_back(concat("shardstep: '", path, "' was saved with ", now.name,
-                                              " = ", then.value, "; going on with ", now.value));
-      }
-    }
+  std::vector<std::string> warnings = settings_comparison(state, path, saved).warnings;
+  loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata),
+                           std::move(warnings)};
+  // A run in bf16 that goes on in bf16 saved no weight out of range, short of diverging to 10^38.
+  const format working = state.optimizer.formats().working;
+  if (working == format::fp16 ||
+      !saved.settings[precision_setting].starts_with(format_name(working))) {
+    try_read_plan(state, plan);
   }
-  const auto warn_if_rounded = [&](const char* what, std::string_view then, std::string_view now) {
-    if (then != now && now != element_name<float> &&
-        (now != stored_fp24.name || then == element_name<float>)) {
-      good.report.warnings.push_back(concat("shardstep: '", path, "' has its ", what, " in ",
-                                            excerpt(std::string{then}), "; rounding them to ",
-                                            now));
-    }
-  };
-  warn_if_rounded("weights", saved.weights_type, state.exact_weights_type());
-  warn_if_rounded("states", saved.states_type, format_name(state.optimizer.formats().state));
-  return good;
+  const run_identity run = run_that_follows(saved);
+  return {std::move(report), saved.progress, saved.lr(), saved.initial_lr, run, std::move(plan)};
 }
 
 /// Collective. It tries an older checkpoint only when a later one is damaged; any other error is
 /// thrown. It returns nothing if `folder` has no checkpoint, not even a damaged one.
 inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access& state,
                                                         const std::string& folder) {
-  const std::string candidates = state.from_first_rank([&] {
+  const std::string candidates = seen_by_all(state, folder, [&] {
     std::string paths;
     for (const listed_checkpoint& listed : checkpoints_in(folder)) {
       paths += listed.is_draft ? "" : listed.path + '\0';
@@ -102,6 +92,13 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
       verified_checkpoint good = verify_checkpoint(state, std::string{path});
       for (const std::string& fault : faults) {
         good.report.warnings.push_back(concat(fault, ". Falling back to '", path, "'."));
+      }
+      const std::string other = state.from_first_rank(
+          [&] { return checkpoint_of_another_run(folder, good.run, SIZE_MAX); });
+      if (!other.empty()) {
+        good.report.warnings.push_back(
+            concat(describe_sharing(folder, other), "; resuming from '", path,
+                   "', the latest. If that is not this job's, name one with load_checkpoint"));
       }
       return good;
     } catch (const damaged_file_error& fault) {
@@ -136,14 +133,15 @@ inline std::optional<loaded_checkpoint> load_verified(
     verified_checkpoint& loaded = good.value();  // NOLINT(bugprone-unchecked-optional-access)
     execute_read_plan(state, std::move(loaded.plan));
     state.resume(loaded.progress);
+    state.history().run = loaded.run;
+    state.history().inherited_lr = {state.optimizer.rule().lr(),
+                                    loaded.initial_lr.value_or(state.history().built_lr)};
   });
   if (!good) {
     return std::nullopt;
   }
   for (const std::string& warning : good->report.warnings) {
-    if (state.is_first_rank()) {
-      print_line(warning);
-    }
+    state.tell_user(warning);
   }
   return std::move(good->report);
 }

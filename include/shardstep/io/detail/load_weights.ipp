@@ -3,10 +3,13 @@
 // Loading weights alone: each rank plans what to read of its own slices, and then reads it.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -55,12 +58,13 @@ struct located_entry : safetensors_entry {
   std::size_t file = 0;
 };
 
-/// Reads the headers of `path`, or of the files of its index, and adds those files to `plan`.
-inline by_name<located_entry> locate_tensors(const std::string& path, read_plan& plan) {
+/// Reads the headers of `path`, or of the files of its `index`, and adds those files to `plan`.
+inline by_name<located_entry> locate_tensors(const std::string& path, std::string index,
+                                             read_plan& plan) {
   const bool is_index = path.ends_with(".json");
   by_name<std::vector<std::string>> names_in_file;
   if (is_index) {
-    for (const auto& [name, file] : parse_safetensors_index(read_json_text(path), path)) {
+    for (const auto& [name, file] : parse_safetensors_index(std::move(index), path)) {
       names_in_file[path_in(parent_of(path), file)].push_back(name);
     }
   } else {
@@ -87,10 +91,10 @@ inline by_name<located_entry> locate_tensors(const std::string& path, read_plan&
   return located;
 }
 
-inline planned_weights plan_from_safetensors(const partition& split, const std::string& path,
-                                             const load_weights_options& options) {
-  planned_weights planned;
-  const by_name<located_entry> located = locate_tensors(path, planned.plan);
+inline planned_weights plan_reads(const partition& split, const std::string& path,
+                                  const by_name<located_entry>& located, read_plan files,
+                                  const load_weights_options& options) {
+  planned_weights planned{{}, std::move(files)};
   tensor_match match(split.layout(), located, options.name_in_file);
   planned.report = accept_match(match, path, options);
   for (const tensor_id tensor : split.layout().tensors()) {
@@ -108,43 +112,71 @@ inline planned_weights plan_from_safetensors(const partition& split, const std::
   return planned;
 }
 
-/// The file that `path` stands for, or a checkpoint's folder with a slash at its end.
-inline std::string find_weights(const std::string& path) {
-  require_a_path(path, "load weights");
-  if (type_of(path) != std::filesystem::file_type::directory) {
-    return path;
+/// Collective.
+inline planned_weights plan_from_safetensors(const checkpoint_access& state,
+                                             const std::string& path,
+                                             const load_weights_options& options) {
+  std::string index =
+      path.ends_with(".json") ? seen_by_all(state, path, [&] { return read_json_text(path); }) : "";
+  read_plan files;
+  by_name<located_entry> located;
+  state.ranks.all_or_none([&] { located = locate_tensors(path, std::move(index), files); });
+  for (const planned_file& file : files) {
+    require_same_contents(state, file.path);
   }
-  if (is_checkpoint(path)) {
-    return path_in(path, "");
+  planned_weights planned;
+  state.ranks.all_or_none(
+      [&] { planned = plan_reads(state.split(), path, located, std::move(files), options); });
+  return planned;
+}
+
+/// The names under which a folder may hold weights. The first that is there is the one that counts.
+inline constexpr std::array<std::string_view, 3> names_of_weights{
+    manifest_name, "model.safetensors", "model.safetensors.index.json"};
+
+/// Those of them that `folder` has, a line each; "." if it is a file.
+inline std::string weights_found_in(const std::string& folder) {
+  if (type_of(folder) != std::filesystem::file_type::directory) {
+    return ".";
   }
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (is_present(path_in(path, name))) {
-      return path_in(path, name);
-    }
+  std::string found;
+  for (const std::string_view name : names_of_weights) {
+    found += is_present(path_in(folder, name)) ? concat(name, "\n") : "";
   }
-  fail("'", path, "' has no model.safetensors, model.safetensors.index.json or ", manifest_name,
-       "; name a safetensors file, an index, or one checkpoint");
+  return found;
 }
 
 /// Collective.
 inline loaded_weights read_weights(const checkpoint_access& state, const std::string& path,
                                    const load_weights_options& options) {
-  state.ranks.all_or_none([&] { state.require_no_handles("load weights"); });
-
-  const std::string source = state.from_first_rank([&] { return find_weights(path); });
-  planned_weights planned;
-  if (source.ends_with('/')) {
-    planned = plan_from_checkpoint(state, path, options);
-  } else {
-    state.ranks.all_or_none(
-        [&] { planned = plan_from_safetensors(state.split(), source, options); });
+  state.ranks.all_or_none([&] {
+    state.require_no_handles("load weights");
+    require_a_path(path, "load weights");
+  });
+  const std::string listing = seen_by_all(state, path, [&] { return weights_found_in(path); });
+  const std::vector<std::string_view> found = split(listing, '\n');
+  if (found.empty()) {
+    fail("'", path, "' has no model.safetensors, model.safetensors.index.json or ", manifest_name,
+         "; name a safetensors file, an index, or one checkpoint");
   }
+  planned_weights planned =
+      found[0] == manifest_name
+          ? plan_from_checkpoint(state, path, options)
+          : plan_from_safetensors(state, found[0] == "." ? path : path_in(path, found[0]), options);
   state.ranks.all_or_none([&] {
     if (!planned.report.missing.empty()) {
       state.weights.require_initialized("load only some of the tensors");
     }
   });
+  if (state.weights.is_initialized()) {
+    try_read_plan(state, planned.plan);
+  }
   execute_read_plan(state, std::move(planned.plan));
+  for (const std::string_view other : std::span{found}.subspan(1)) {
+    state.tell_user(
+        concat("shardstep: '", path, "' has both ", found[0], " and ", other,
+               "; loaded the first. If that one is stale, remove it, or name the other"));
+  }
   return std::move(planned.report);
 }
 

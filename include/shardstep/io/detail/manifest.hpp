@@ -46,6 +46,8 @@ struct stored_tensor {
   bool frozen = false;
   std::size_t offset = 0;
   std::size_t part_size = 0;
+  /// They mean nothing unless the manifest has `initial_lr`.
+  tensor_factors factors{};
 
   [[nodiscard]] std::size_t part_of(std::size_t index) const {
     return (offset + index) / part_size;
@@ -74,6 +76,17 @@ struct manifest {
   /// How trained tensors are stored: the name of a `stored_type`, or for states "moment_block".
   std::string weights_type = "fp32";
   std::string states_type = "fp32";
+  // The first releases recorded none of these three.
+  run_identity run{};
+  /// The rate that the run's optimizer was built with.
+  std::optional<double> initial_lr{};
+  /// All else that shapes an update, by the names that warnings use.
+  by_name<std::string> settings{};
+
+  [[nodiscard]] std::optional<double> lr() const {
+    const auto found = std::ranges::find(rule.hyperparameters, "lr", &hyperparameter::name);
+    return found == rule.hyperparameters.end() ? std::nullopt : std::optional{found->value};
+  }
 
   [[nodiscard]] bool has_moment_blocks() const { return states_type == "moment_block"; }
 
@@ -121,6 +134,7 @@ inline std::string checksum_of_manifest(std::string_view text) {
 inline long claimed_version(std::string_view text, const std::string& path) {
   if (text.size() < checksummed_from || !text.starts_with(before_checksum) ||
       !text.substr(checksummed_from).starts_with(before_version)) {
+    refuse_impostor(path, text);
     fail_damaged(path, "it does not start as a checkpoint's manifest does");
   }
   return leading_count(text.substr(checksummed_from + before_version.size())).value_or(0);
@@ -179,6 +193,9 @@ inline std::string format_manifest(const manifest& saved) {
   append_field("step", saved.progress.steps);
   append_field("loss_scaler", scaler);
   append_field("rounding_seed", to_hex(saved.progress.rounding_seed));
+  append_field("run", {{"id", to_hex(saved.run.id)}, {"began_unnamed", saved.run.began_unnamed}});
+  append_field("initial_lr", saved.initial_lr.value_or(0));
+  append_field("settings", saved.settings);
   append_field("parts", saved.parts);
   append_field("checksum_bytes", saved.checksum_bytes);
   append_list(text, "metadata", saved.metadata,
@@ -187,7 +204,9 @@ inline std::string format_manifest(const manifest& saved) {
     return json{{"shape", tensor.shape.extents()},
                 {"frozen", tensor.frozen},
                 {"offset", tensor.offset},
-                {"part_size", tensor.part_size}};
+                {"part_size", tensor.part_size},
+                {"lr_factor", tensor.factors.lr_factor},
+                {"decay_factor", tensor.factors.decay_factor}};
   });
   append_list(text, "files", saved.files, [](const stored_file& file) {
     std::vector<std::string> sums(file.checksums.size());
@@ -248,9 +267,15 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
     add_once(saved.metadata, std::move(key), value.text(), value);
   };
   const auto take_tensor = [&](std::string name, const json_view& record) {
+    const auto factor = [&](const char* key) {
+      return record.has(key) ? record[key].number() : 1.0;
+    };
     add_once(saved.tensors, std::move(name),
-             {record["shape"].shape(), record["frozen"].flag(), record["offset"].count(),
-              record["part_size"].count()},
+             {record["shape"].shape(),
+              record["frozen"].flag(),
+              record["offset"].count(),
+              record["part_size"].count(),
+              {factor("lr_factor"), factor("decay_factor")}},
              record);
   };
   const auto take_file = [&](std::string name, const json_view& record) {
@@ -260,7 +285,8 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
     add_once(saved.files, std::move(name), std::move(file), record);
   };
   const json document = parse_json(
-      text, path, {{"metadata", take_metadata}, {"tensors", take_tensor}, {"files", take_file}});
+      std::string{text}, path,
+      {{"metadata", take_metadata}, {"tensors", take_tensor}, {"files", take_file}}, longest_json);
 
   const json_view top{document, path, "the manifest"};
   saved.rule = {top["rule"].text(), top["states"].count()};
@@ -271,6 +297,13 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
   top["hyperparameters"].for_each_member([&](const std::string& name, const json_view& value) {
     saved.rule.hyperparameters.push_back({name, value.number()});
   });
+  if (top.has("run")) {
+    saved.run = {from_hex(top["run"]["id"]), top["run"]["began_unnamed"].flag()};
+    saved.initial_lr = top["initial_lr"].number();
+    top["settings"].for_each_member([&](const std::string& name, const json_view& value) {
+      saved.settings[name] = value.text();
+    });
+  }
   saved.progress = parse_progress(top);
   saved.parts = top["parts"].count();
   saved.checksum_bytes = top["checksum_bytes"].count();

@@ -4,7 +4,9 @@
 // before the optimizer is touched.
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
+#include <cstring>
 #include <span>
 #include <string>
 #include <utility>
@@ -54,8 +56,38 @@ struct planned_file {
 
 using read_plan = std::vector<planned_file>;
 
-inline void read_into(const checkpoint_access& state, planned_file planned) {
+/// Whether a finite weight of this type may be too large for the optimizer's working type.
+inline bool may_overflow(const planned_read& read, format working) {
+  if (read.array != weights_array || read.type->name == format_name(working)) {
+    return false;
+  }
+  return read.type->name == "fp64" || (working != format::fp32 && read.type->name != "fp16");
+}
+
+/// The values of a part of a read, whose bytes are in `buffer`. Throws if fp32 cannot hold one.
+inline std::span<const float> decode_values(const layout& model, const planned_read& read,
+                                            value_buffer& buffer, std::size_t count) {
+  const std::span<const float> values = buffer.decode(count, *read.type);
+  for (std::size_t i = 0; read.type->bytes == sizeof(double) && i < count; ++i) {
+    double stored = 0;
+    std::memcpy(&stored, &buffer.bytes(count, *read.type)[i * sizeof stored], sizeof stored);
+    if (!is_finite_float(values[i]) && std::isfinite(stored)) {
+      fail_too_large(concat("tensor '", model.tensor(read.target.tensor).name, "'"), stored,
+                     "fp32");
+    }
+  }
+  return values;
+}
+
+/// A `trial` only checks that the weights are in range, and changes nothing.
+inline void read_into(const checkpoint_access& state, planned_file planned, bool trial) {
   std::vector<planned_read>& reads = planned.reads;
+  std::erase_if(reads, [&](const planned_read& read) {
+    return trial && !may_overflow(read, state.optimizer.formats().working);
+  });
+  if (reads.empty()) {
+    return;
+  }
   std::sort(reads.begin(), reads.end(),
             [](const planned_read& a, const planned_read& b) { return a.offset < b.offset; });
   file_reader file(planned.path);
@@ -81,20 +113,31 @@ inline void read_into(const checkpoint_access& state, planned_file planned) {
         state.states.write_blocks(target, blocks);
       } else {
         file.read(offset, buffer.bytes(part.size(), *read->type), run_end);
-        state.write_own(read->array, target, buffer.decode(part.size(), *read->type));
+        const auto values = decode_values(state.model(), *read, buffer, part.size());
+        trial ? state.weights.arrays.require_in_range(target.tensor, values)
+              : state.write_own(read->array, target, values);
       }
     });
   }
   planned.require_unchanged(file);
 }
 
+/// Collective. Throws `usage_error` if the plan would set a weight that is out of range. It takes a
+/// pass over the weights, so it is for when a refusal halfway through the load would lose
+/// something.
+inline void try_read_plan(const checkpoint_access& state, const read_plan& plan) {
+  state.ranks.all_or_none([&] {
+    for (const planned_file& file : plan) {
+      read_into(state, file, /*trial=*/true);
+    }
+  });
+}
+
 /// Collective. If this throws, the weights have no values.
 inline void execute_read_plan(const checkpoint_access& state, read_plan plan) {
   state.overwrite([&] {
     for (planned_file& file : plan) {
-      if (!file.reads.empty()) {
-        read_into(state, std::move(file));
-      }
+      read_into(state, std::move(file), /*trial=*/false);
     }
   });
 }

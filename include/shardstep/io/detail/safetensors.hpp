@@ -58,8 +58,7 @@ inline safetensors_entry parse_entry(const json_view& record, index_range data) 
 }
 
 /// `data` is where in the file all that follows the header lies.
-inline by_name<safetensors_entry> parse_safetensors_header(std::string_view header,
-                                                           index_range data,
+inline by_name<safetensors_entry> parse_safetensors_header(std::string header, index_range data,
                                                            const std::string& path) {
   by_name<safetensors_entry> entries;
   std::vector<std::pair<std::size_t, std::size_t>> used;
@@ -70,7 +69,7 @@ inline by_name<safetensors_entry> parse_safetensors_header(std::string_view head
       add_once(entries, std::move(name), std::move(entry), record);
     }
   };
-  parse_json(header, path, {{"", take}});
+  parse_json(std::move(header), path, {{"", take}});
 
   used.emplace_back(data.end, data.end);
   std::sort(used.begin(), used.end());
@@ -89,6 +88,7 @@ inline by_name<safetensors_entry> read_safetensors_header(file_reader& file) {
   std::uint64_t length = 0;
   file.read(0, as_writable_bytes(std::span{&length, 1}));
   if (length > file.size() - safetensors_prefix) {
+    refuse_impostor(file.path(), read_json_text(file, 0, std::min<std::size_t>(file.size(), 64)));
     fail_damaged(file.path(), "its header would be ", length, " bytes in a file of ", file.size(),
                  ", so it is cut short or no safetensors file");
   }
@@ -135,9 +135,11 @@ class safetensors_header {
   std::size_t data_bytes_ = 0;
 };
 
+/// An entry of an index may take ten bytes in the file, and takes over a hundred in memory.
+inline constexpr std::size_t most_indexed_tensors = std::size_t{1} << 20U;
+
 /// The file of each tensor, from a model.safetensors.index.json. Each is in or below its folder.
-inline by_name<std::string> parse_safetensors_index(std::string_view text,
-                                                    const std::string& path) {
+inline by_name<std::string> parse_safetensors_index(std::string text, const std::string& path) {
   by_name<std::string> files;
   const auto take = [&](std::string name, const json_view& value) {
     std::string file = value.text();
@@ -146,9 +148,12 @@ inline by_name<std::string> parse_safetensors_index(std::string_view text,
         std::find(steps.begin(), steps.end(), "..") != steps.end()) {
       value.refuse("is said to be in ", in_quotes(file), ", which is no file of this folder");
     }
+    if (files.size() == most_indexed_tensors) {
+      fail_damaged(path, "it lists more than ", most_indexed_tensors, " tensors");
+    }
     add_once(files, std::move(name), std::move(file), value);
   };
-  parse_json(text, path, {{"weight_map", take}});
+  parse_json(std::move(text), path, {{"weight_map", take}});
   return files;
 }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <random>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,7 +20,9 @@
 #include <shardstep/io/detail/checkpoint_folder.hpp>
 #include <shardstep/io/detail/checksums.hpp>
 #include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/io/detail/run_settings.hpp>
 #include <shardstep/io/detail/safetensors.hpp>
+#include <shardstep/io/detail/same_files.hpp>
 #include <shardstep/zero/detail/engine/checkpoint_access.hpp>
 
 namespace shardstep::detail {
@@ -31,11 +34,17 @@ inline manifest describe_state(const checkpoint_access& state,
                      places.world_size};
   described.weights_type = state.exact_weights_type();
   described.states_type = format_name(state.optimizer.formats().state);
+  described.run = state.history().run;
+  described.initial_lr = initial_lr_of(state);
+  described.settings = settings_of(state);
   for (const tensor_id tensor : places.model.tensors()) {
     const tensor_spec& spec = places.model.tensor(tensor);
     described.tensors[spec.name] = {
-        spec.shape, spec.frozen, places.offset_in_bucket(tensor),
-        places.slice(places.segment_of(tensor), places.bucket_of(tensor)).size()};
+        spec.shape,
+        spec.frozen,
+        places.offset_in_bucket(tensor),
+        places.slice(places.segment_of(tensor), places.bucket_of(tensor)).size(),
+        {spec.lr_factor, spec.decay_factor}};
   }
   return described;
 }
@@ -156,6 +165,14 @@ inline void check_savable(const checkpoint_access& state, const std::string& fol
 /// Collective. Returns the new checkpoint's path.
 inline std::string write_checkpoint(const checkpoint_access& state, const std::string& folder,
                                     const save_options& options) {
+  if (run_identity& run = state.history().run; run.id == 0) {
+    std::uint64_t drawn = 0;
+    state.on_first_rank([&] {
+      std::random_device entropy;
+      drawn = std::uniform_int_distribution<std::uint64_t>{1}(entropy);
+    });
+    run.id = from_each_rank(state, drawn)[0];
+  }
   manifest saved;
   state.ranks.all_or_none([&] {
     check_savable(state, folder, options.metadata);
@@ -170,6 +187,9 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
   std::vector<stored_file> mine;
   state.ranks.all_or_none([&] {
     if (!is_present(draft_path)) {
+      refresh_folders(draft_path);
+    }
+    if (!is_present(draft_path)) {
       fail_unshared(draft_path);
     }
     for (std::size_t array = 0; array < saved.arrays(); ++array) {
@@ -182,7 +202,13 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
   }
 
   state.on_first_rank([&] {
+    const std::string other = checkpoint_of_another_run(folder, saved.run, 1);
     publish_checkpoint(path, saved);
+    if (!other.empty()) {
+      print_line(concat(describe_sharing(folder, other),
+                        "; its checkpoints are left alone, but a resume takes the latest of either "
+                        "run, so give each job a folder of its own"));
+    }
     if (options.keep > 0) {
       tidy_up([&] { keep_last(folder, options.keep, saved); });
     }

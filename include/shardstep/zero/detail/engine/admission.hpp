@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include <shardstep/system/host.hpp>
 #include <shardstep/training/step_control.hpp>
 #include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
@@ -78,12 +79,6 @@ inline std::string describe_partition(const partition& split) {
     }
   }
   return text;
-}
-
-/// It is the same in every container on a host, and different on any other.
-inline std::string host_id() {
-  const std::string id = read_text("/proc/sys/kernel/random/boot_id");
-  return id.empty() ? host_name() : id;
 }
 
 /// Collective. Sets how many ranks share each limit.

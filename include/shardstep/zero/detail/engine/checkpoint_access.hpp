@@ -41,6 +41,7 @@ class checkpoint_access {
         weights(*borrowed.weights_),
         gradients(*borrowed.gradients_),
         states(*borrowed.states_) {
+    borrowed.require_usable_here();
     weights.queue->wait(stream::compute);
     gradients.queue->wait(stream::compute);
     weights.queue->wait(stream::transfer);
@@ -64,6 +65,15 @@ class checkpoint_access {
     ranks.communicate([&] { text = broadcast_first_nonempty(ranks.ranks(), text); });
     return text;
   }
+
+  /// Rank 0 prints the warning.
+  void tell_user(const std::string& warning) const {
+    if (is_first_rank()) {
+      print_line(warning);
+    }
+  }
+
+  [[nodiscard]] run_history& history() const { return optimizer.history_; }
 
   [[nodiscard]] training_progress progress() const {
     const loss_scaler& scaler = optimizer.control_.scaler;

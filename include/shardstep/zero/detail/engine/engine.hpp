@@ -7,10 +7,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include <shardstep/core/function_ref.hpp>
+#include <shardstep/system/home_process.hpp>
 #include <shardstep/training/step_control.hpp>
 #include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
@@ -34,6 +37,24 @@ using fill_ref = function_ref<void(tensor_id, std::size_t, std::span<float>)>;
 
 /// An array from which a container hands out its pieces.
 enum class owned_array : std::uint8_t { working, updated, master, gradient, accumulated, state };
+
+/// Tells one training run from another. An optimizer that loads a checkpoint joins that one's run.
+struct run_identity {
+  /// Drawn at random for the first save; 0 before that, and in checkpoints that predate the field.
+  std::uint64_t id = 0;
+  /// Whether the run began in such a checkpoint.
+  bool began_unnamed = false;
+};
+
+/// What checkpoints remember of how a run began.
+struct run_history {
+  run_identity run;
+  /// What this optimizer was built with, which a load may have replaced since.
+  double built_lr = 0;
+  std::uint64_t built_seed = 0;
+  /// After a load: the rate that it restored, and the one that the saved run was built with.
+  std::optional<std::pair<double, double>> inherited_lr{};
+};
 
 /// It never moves, so its parts refer to each other, and queued work refers to them.
 class engine {
@@ -80,15 +101,22 @@ class engine {
  private:
   friend class checkpoint_access;
 
+  /// Every member that reads or changes an array starts with this.
+  void require_usable_here() const;
   void build(stores held, const engine_setup& setup);
   void allocate(const array_table& table, stores held, const engine_setup& setup);
   [[nodiscard]] step_report report_of(const step_decision& decision,
-                                      const gradient_summary& gradients) const;
+                                      const gradient_summary& gradients);
 
+  home_process home_;
+  /// Whether it is only host memory, of which a forked child has a copy of its own.
+  bool is_self_contained_ = false;
   std::unique_ptr<rule_ops> rule_;
   storage_formats formats_;
   step_control control_;
+  std::int64_t skips_in_a_row_ = 0;
   std::uint64_t rounding_seed_ = 0;
+  run_history history_;
   partition split_;
   memory_plan memory_;
   std::unique_ptr<lockstep> lockstep_;

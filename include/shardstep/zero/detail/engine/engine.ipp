@@ -46,6 +46,7 @@ inline collective_call call_on(operation what, piece part, std::uint64_t more_ar
 // The step.
 
 SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
+  require_usable_here();
   check_non_negative("the step", "grad_scale", options.grad_scale);
   check_grad_scale(options.grad_scale / control_.scaler.scale());
   require_updatable();
@@ -68,10 +69,26 @@ SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
 }
 
 SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decision,
-                                                    const gradient_summary& gradients) const {
+                                                    const gradient_summary& gradients) {
   step_report report = decision.report();
   if (gradients.non_finite_tensor) {
     report.non_finite_tensor = split_.layout().tensor(*gradients.non_finite_tensor).name;
+  }
+  // An infinite weight spoils the gradients at any loss scale. A fixed scale is never exhausted, so
+  // there the weights are searched once steps keep being skipped.
+  constexpr std::int64_t suspicious_skips = 8;
+  skips_in_a_row_ = decision.skipped ? skips_in_a_row_ + 1 : 0;
+  const bool is_stuck = skips_in_a_row_ >= suspicious_skips && formats_.working == format::fp16 &&
+                        !control_.scaler.settings().dynamic;
+  if (decision.scale_exhausted || is_stuck) {
+    if (const auto weight = weights_->first_non_finite()) {
+      fail<loss_scale_error>("the weight '", split_.layout().tensor(weight->first).name,
+                             "' has reached ", weight->second, ", which is not finite in ",
+                             format_name(formats_.working), ", so the gradient of '",
+                             report.non_finite_tensor, "' overflows at the loss scale of ",
+                             decision.loss_scale, "; weights and states are those of step ",
+                             decision.step, "; lower the rate, add weight decay, or train in bf16");
+    }
   }
   if (decision.scale_exhausted) {
     fail_at_minimum_scale(concat("the gradient of '", report.non_finite_tensor, "'"), decision);
@@ -82,6 +99,7 @@ SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decisio
 // The passes.
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
+  require_usable_here();
   const std::pair<lease_ptr, bool> taken = weights_->take_lease(unit);
   const bool held_already = taken.second;
   return lockstep_->call({operation::gather, index_of(unit), held_already ? 1U : 0U}, [&] {
@@ -93,15 +111,18 @@ SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
 }
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_start start) {
+  require_usable_here();
   return gradients_->open(unit, start);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::reduce(const lease& gradients) {
+  require_usable_here();
   lockstep_->call({operation::reduce, index_of(gradients.unit), gradients_->reductions(gradients)},
                   [&] { gradients_->reduce(gradients); });
 }
 
 SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
+  require_usable_here();
   gradients_->require_none_open();
   lockstep_->call({operation::discard}, [&] { gradients_->clear(); });
 }
@@ -109,6 +130,7 @@ SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
 // Reading and writing.
 
 SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
+  require_usable_here();
   weights_->require_none_gathered("initialize");
   lockstep_->call({operation::initialize}, [&] {
     weights_->overwrite([&] {
@@ -119,6 +141,7 @@ SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
 
 SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
                                         std::span<float> values) {
+  require_usable_here();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_initialized("read");
   lockstep_->call(call_on(operation::read, source), [&] { weights_->read(source, values); });
@@ -126,6 +149,7 @@ SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
 
 SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
                                          std::span<const float> values) {
+  require_usable_here();
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
   lockstep_->call(
@@ -135,6 +159,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
 
 SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tensor,
                                               std::size_t first, std::span<float> values) {
+  require_usable_here();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
   static_cast<void>(states_->array_of(state));
   if (const tensor_spec& spec = split_.layout().tensor(tensor); spec.frozen) {
@@ -152,14 +177,19 @@ SHARDSTEP_DETAIL_BODY void engine::require_updatable() const {
 }
 SHARDSTEP_DETAIL_BODY void engine::require_finishable() const { gradients_->require_finishable(); }
 SHARDSTEP_DETAIL_BODY void engine::require_none_open() const { gradients_->require_none_open(); }
-SHARDSTEP_DETAIL_BODY void engine::clear_gradients() { gradients_->clear(); }
+SHARDSTEP_DETAIL_BODY void engine::clear_gradients() {
+  require_usable_here();
+  gradients_->clear();
+}
 
 SHARDSTEP_DETAIL_BODY gradient_summary engine::finish_gradients() {
+  require_usable_here();
   gradients_->require_finishable();
   return lockstep_->call({operation::finish}, [&] { return gradients_->finish(); });
 }
 
 SHARDSTEP_DETAIL_BODY void engine::publish() {
+  require_usable_here();
   weights_->require_none_gathered("publish");
   lockstep_->call({operation::publish}, [&] {
     weights_->end_passes();
@@ -169,6 +199,7 @@ SHARDSTEP_DETAIL_BODY void engine::publish() {
 
 SHARDSTEP_DETAIL_BODY std::span<std::byte> engine::owned(owned_array array, piece mine,
                                                          std::size_t state) const {
+  require_usable_here();
   switch (array) {
     case owned_array::working:
       return weights_->arrays.trained.bytes_at(mine);
@@ -196,12 +227,19 @@ SHARDSTEP_DETAIL_BODY std::string engine::file_io() const { return updater_->fil
 
 // Construction.
 
+SHARDSTEP_DETAIL_BODY void engine::require_usable_here() const {
+  if (!is_self_contained_) {
+    home_.require_home("optimizer");
+  }
+}
+
 SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& model,
                                      zero_stage stage, const engine_setup& setup)
     : rule_(std::move(rule)),
       formats_(setup.formats),
       control_{setup.options.max_grad_norm, scaler_for(setup)},
       rounding_seed_(setup.options.rounding_seed),
+      history_{{}, rule_->lr(), rounding_seed_},
       split_(std::move(model), stage, setup.ranks.rank(), setup.ranks.size(),
              buckets_for(setup.options, setup.on_gpu())) {
   check_non_negative("the optimizer", "max_grad_norm", control_.max_grad_norm);
@@ -226,6 +264,7 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   std::string settings = rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
   settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
   const bool uses_files = setup.options.offload.states == tier::disk;
+  is_self_contained_ = split_.world_size() == 1 && !uses_files && !setup.on_gpu();
   lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
   check_offload_to_run(setup.options.offload, split_.stage());
@@ -258,6 +297,9 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
+  if (home_.is_away()) {
+    leave_to_parent(lockstep_, weights_, gradients_, states_, updater_);
+  }
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
         states_ ? &states_->queue : nullptr}) {

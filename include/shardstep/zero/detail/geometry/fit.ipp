@@ -114,10 +114,15 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
       }
     }
   }
+  // If a higher stage alone is enough, more ranks are news only at a stage below that one.
+  const bool needs_only_a_stage =
+      !found.empty() &&
+      describe_change(job, found[0]) == concat("ZeRO stage ", found[0].stage.number());
+  const int highest = needs_only_a_stage ? found[0].stage.number() - 1 : 3;
   for (job_shape other = job;
        other.ranks / job.ranks < most_growth && other.ranks <= INT_MAX / 2;) {
     other.ranks *= 2;
-    for (int stage = job.stage.number(); stage <= 3; ++stage) {
+    for (int stage = job.stage.number(); stage <= highest; ++stage) {
       other.stage = zero_stage{stage};
       if (fits(other)) {
         found.push_back(other);

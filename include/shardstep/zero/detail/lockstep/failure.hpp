@@ -14,11 +14,11 @@
 #include <type_traits>
 #include <utility>
 
-#include <unistd.h>
-
 #include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/core/error.hpp>
+#include <shardstep/storage/detail/weight_range.hpp>
+#include <shardstep/system/host.hpp>
 
 namespace shardstep::detail {
 
@@ -78,12 +78,6 @@ class failure_latch {
   std::string file_fault_;
 };
 
-inline std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 /// Whether the exception that is being handled is an `Exception`.
 template <class Exception>
 bool is_handling() {
@@ -140,7 +134,8 @@ struct local_failure {
     bool keep = !is_handling<std::exception>();
     // The caller's own exception may derive from one of ours, but it does not have our prefix.
     const bool is_ours = is_handling<error>() && message.starts_with("shardstep: ");
-    if (ran == callers_code::fill || (ran == callers_code::allocator && !is_ours)) {
+    if ((ran == callers_code::fill && !is_handling<weight_range_error>()) ||
+        (ran == callers_code::allocator && !is_ours)) {
       kind = ran == callers_code::fill ? error_kind::of<failed_elsewhere>
                                        : error_kind::of<resource_error>;
       keep = true;

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include <shardstep/storage/detail/weight_range.hpp>
 #include <shardstep/zero/detail/store/shard_array.hpp>
 
 namespace shardstep::detail {
@@ -49,8 +50,24 @@ class weight_arrays {
     }
   }
 
-  /// Sets whatever this rank holds of `target` in every copy, rounding to nearest.
+  /// The first finite value that would be infinite as a working weight, or null.
+  [[nodiscard]] const float* first_too_large(std::span<const float> values) const {
+    return with_element(trained.type(),
+                        [&]<class T>(T /*element*/) { return detail::first_too_large<T>(values); });
+  }
+
+  /// Throws `usage_error` if there is such a value.
+  void require_in_range(tensor_id tensor, std::span<const float> values) const {
+    if (const float* large = first_too_large(values)) {
+      fail_too_large(concat("tensor '", model_.tensor(tensor).name, "'"), *large,
+                     format_name(trained.type()));
+    }
+  }
+
+  /// Sets whatever this rank holds of `target` in every copy, rounding to nearest. If any of the
+  /// values is out of range, it sets none.
   void write(piece target, std::span<const float> values) const {
+    require_in_range(target.tensor, values);
     if (model_.tensor(target.tensor).frozen) {
       frozen.write(target, values);
     } else if (master && is_remainder(*master)) {

@@ -2,7 +2,10 @@
 
 // A rank's weights: how they are set, gathered for the caller, and published after an update.
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,6 +35,8 @@ class weight_store {
       }
     }
   }
+
+  [[nodiscard]] bool is_initialized() const { return initialized_; }
 
   // These throw `usage_error`, which names the `action`, and are not collective.
 
@@ -143,6 +148,39 @@ class weight_store {
                        arrays.write({tensor, chunk}, values);
                      });
     }
+  }
+
+  /// Collective. The first trained weight on any rank whose working copy is not finite, with its
+  /// full-precision value. It reads every weight, so it is only for a run that is stuck.
+  [[nodiscard]] std::optional<std::pair<tensor_id, float>> first_non_finite() const {
+    struct finding {
+      std::size_t tensor = SIZE_MAX;
+      double value = 0;
+    } mine;
+    std::array<float, 4096> buffer{};
+    queue->wait(stream::transfer);
+    for (const tensor_id tensor : places_.model.tensors()) {
+      for_each_chunk(
+          places_.piece_of(tensor, places_.rank).range, buffer.size(), [&](index_range part) {
+            if (mine.tensor == SIZE_MAX && !places_.model.tensor(tensor).frozen) {
+              const std::span<float> values = std::span{buffer}.first(part.size());
+              arrays.read({tensor, part}, values);
+              const auto bad =
+                  std::ranges::find_if(values, [](float x) { return !is_finite_float(x); });
+              if (const float* found =
+                      bad != values.end() ? &*bad : arrays.first_too_large(values)) {
+                mine = {index_of(tensor), *found};
+              }
+            }
+          });
+    }
+    std::vector<finding> all;
+    exchange_.gather_values(mine, all);
+    const finding first = std::ranges::min(all, {}, &finding::tensor);
+    if (first.tensor == SIZE_MAX) {
+      return std::nullopt;
+    }
+    return std::pair{tensor_id{first.tensor}, static_cast<float>(first.value)};
   }
 
   /// Forgets the order of gathers, since ranks may have broken off a step at different points.

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include <shardstep/core/blocks.hpp>
-#include <shardstep/rules/rule.hpp>
+#include <shardstep/rules/detail/own_fields.hpp>
 #include <shardstep/steps/step_context.hpp>
 
 namespace shardstep::detail {
@@ -27,6 +27,8 @@ struct rule_summary {
   std::size_t state_count = 0;
   /// Those of the standard hyperparameters that the rule has.
   std::vector<hyperparameter> hyperparameters{};
+  /// Whatever else a rule of the caller's own holds.
+  std::vector<setting> own_fields{};
 };
 
 /// The numbers of the arrays that an update reads or writes.

@@ -3,7 +3,6 @@
 // The one place in ZeRO where arrays get their types back, and so all that is compiled again for
 // each pair of a rule and a precision.
 
-#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +14,7 @@
 
 #include <shardstep/core/checksum.hpp>
 #include <shardstep/cpu/backend.hpp>
+#include <shardstep/rules/detail/own_fields.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
 #include <shardstep/zero/layout.hpp>
@@ -92,15 +92,6 @@ bound_step* new_step(const Rule& rule, const Device& device, const piece_list& p
   return new typed_step<Rule, Precision, Device>(rule, device, pieces, site);
 }
 
-template <class T>
-using bytes_of = std::array<unsigned char, sizeof(T)>;
-
-/// Whether a byte of `T` is known to belong to a field: padding has no value at compile time.
-template <class T, std::size_t Byte>
-concept holds_a_value = requires {
-  typename std::integral_constant<unsigned char, std::bit_cast<bytes_of<T>>(T{})[Byte]>;
-};
-
 /// It reaches the precision through two function pointers, so that it is compiled once for a rule.
 template <update_rule Rule, compute_device Device>
 class typed_rule final : public rule_ops {
@@ -139,16 +130,14 @@ class typed_rule final : public rule_ops {
     for_each_hyperparameter(rule_, [&](std::string_view name, double value) {
       summary.hyperparameters.push_back({std::string{name}, value});
     });
+    summary.own_fields = own_fields(rule_);
     return summary;
   }
 
   /// It covers the standard hyperparameters, and all other fields too if the rule has no pointers
   /// and `Rule{}` is a constant expression.
   [[nodiscard]] std::uint64_t checksum() const override {
-    auto fields = std::bit_cast<bytes_of<Rule>>(rule_);
-    [&]<std::size_t... Byte>(std::index_sequence<Byte...> /*bytes*/) {
-      ((fields[Byte] = holds_a_value<Rule, Byte> ? fields[Byte] : 0), ...);
-    }(std::make_index_sequence<sizeof(Rule)>{});
+    const auto fields = value_bytes(rule_);
     std::uint64_t sum = detail::checksum(as_bytes(std::span{fields}));
     for_each_hyperparameter(rule_, [&](std::string_view /*name*/, double value) {
       sum = detail::checksum(std::bit_cast<std::uint64_t>(value), sum);

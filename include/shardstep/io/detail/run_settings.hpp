@@ -1,0 +1,149 @@
+#pragma once
+
+// The settings that shape an update: what a checkpoint records of them, and the warnings for a
+// resume that changes any. Ranks, stage and offload are not among them, since a checkpoint is meant
+// to load with any.
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/zero/detail/engine/checkpoint_access.hpp>
+
+namespace shardstep::detail {
+
+inline constexpr const char* precision_setting = "precision";
+
+inline std::string describe_scaling(const loss_scaling& scaling) {
+  // A dynamic scale goes on from the saved one, so its initial value has no say.
+  return scaling.dynamic
+             ? concat("dynamic (window ", scaling.window, ", hysteresis ", scaling.hysteresis,
+                      scaling.consecutive_hysteresis ? ", consecutive_hysteresis" : "",
+                      ", minimum ", scaling.minimum, ")")
+             : concat("fixed at ", scaling.initial);
+}
+
+/// Those that a load leaves as the caller set them, apart from the standard hyperparameters and the
+/// tensors' factors.
+inline by_name<std::string> settings_of(const checkpoint_access& state) {
+  const storage_formats& formats = state.optimizer.formats();
+  const step_control& control = state.optimizer.control();
+  by_name<std::string> all{
+      {"max_grad_norm", concat(control.max_grad_norm)},
+      {"max_micro_batches", concat(state.gradients.max_micro_batches)},
+      {"loss_scale", describe_scaling(control.scaler.settings())},
+      {precision_setting,
+       concat(format_name(formats.working), " (weights kept in ", state.exact_weights_type(),
+              ", gradients in ", format_name(formats.gradient), ", states in ",
+              format_name(formats.state), ")")}};
+  for (setting& field : state.optimizer.rule().summary().own_fields) {
+    all.insert(std::move(field));
+  }
+  return all;
+}
+
+/// A rate that a load restored, and that nobody has set since, still stems from the saved run's.
+inline double initial_lr_of(const checkpoint_access& state) {
+  const run_history& history = state.history();
+  const bool inherited =
+      history.inherited_lr && history.inherited_lr->first == state.optimizer.rule().lr();
+  return inherited ? history.inherited_lr->second : history.built_lr;
+}
+
+/// Compares a checkpoint with the optimizer that is to load it, whose tensors have its names. What
+/// the checkpoint did not record gives no warning.
+class settings_comparison {
+ public:
+  settings_comparison(const checkpoint_access& state, const std::string& path,
+                      const manifest& saved)
+      : start_(concat("shardstep: '", path, "' ")) {
+    const rule_summary rule = state.optimizer.rule().summary();
+    for (const hyperparameter& then : saved.rule.hyperparameters) {
+      for (const hyperparameter& now : rule.hyperparameters) {
+        if (then.name == now.name && now.name != "lr") {
+          compare(now.name, concat(then.value), concat(now.value));
+        }
+      }
+    }
+    const std::size_t before = warnings.size();
+    warn_if_rounded("weights", saved.weights_type, state.exact_weights_type());
+    warn_if_rounded("states", saved.states_type, format_name(state.optimizer.formats().state));
+    const bool told_of_precision = warnings.size() > before;
+    for (const auto& [name, now] : settings_of(state)) {
+      const auto then = saved.settings.find(name);
+      if (then != saved.settings.end() && (name != precision_setting || !told_of_precision)) {
+        compare(name, then->second, now);
+      }
+    }
+    if (saved.initial_lr) {
+      compare_factors(state.model(), saved);
+      compare_restored(state.history(), saved, *saved.initial_lr);
+    }
+  }
+
+  std::vector<std::string> warnings;
+
+ private:
+  void compare(std::string_view name, const std::string& then, const std::string& now,
+               std::string_view where = {}) {
+    if (then != now) {
+      warnings.push_back(concat(start_, "was saved with ", name, " = ", excerpt(then, 2000), where,
+                                "; going on with ", now));
+    }
+  }
+
+  void warn_if_rounded(const char* what, std::string_view then, std::string_view now) {
+    if (then != now && now != element_name<float> &&
+        (now != stored_fp24.name || then == element_name<float>)) {
+      warnings.push_back(
+          concat(start_, "has its ", what, " in ", excerpt(then), "; rounding them to ", now));
+    }
+  }
+
+  /// Tensors that change alike share a warning.
+  void compare_factors(const layout& model, const manifest& saved) {
+    std::map<std::tuple<std::string_view, double, double>, std::vector<std::string_view>> changed;
+    for (const tensor_id tensor : model.tensors()) {
+      if (const tensor_spec& spec = model.tensor(tensor); !spec.frozen) {
+        const tensor_factors then = saved.tensors.at(spec.name).factors;
+        changed[{"lr_factor", then.lr_factor, spec.lr_factor}].push_back(spec.name);
+        changed[{"decay_factor", then.decay_factor, spec.decay_factor}].push_back(spec.name);
+      }
+    }
+    for (const auto& [change, tensors] : changed) {
+      constexpr std::size_t most_named = 8;
+      std::string where = " for tensor ";
+      for (std::size_t i = 0; i < tensors.size() && i < most_named; ++i) {
+        where += concat(i == 0 ? "" : ", ", in_quotes(tensors[i]));
+      }
+      where +=
+          tensors.size() > most_named ? concat(" and ", tensors.size() - most_named, " more") : "";
+      compare(std::get<0>(change), concat(std::get<1>(change)), concat(std::get<2>(change)), where);
+    }
+  }
+
+  /// Of the rate and the seed, it is the saved value that goes on.
+  void compare_restored(const run_history& here, const manifest& saved, double initial_lr) {
+    if (here.built_lr != initial_lr) {
+      warnings.push_back(concat(start_, "is of a run that was built with lr = ", initial_lr,
+                                ", and this optimizer with ", here.built_lr,
+                                "; going on with the saved rate of ",
+                                saved.lr().value_or(initial_lr), " until set_lr sets another"));
+    }
+    if (here.built_seed != saved.progress.rounding_seed) {
+      warnings.push_back(concat(start_,
+                                "was saved with rounding_seed = ", saved.progress.rounding_seed,
+                                ", and this optimizer was built with ", here.built_seed,
+                                "; going on with the saved one"));
+    }
+  }
+
+  std::string start_;
+};
+
+}  // namespace shardstep::detail

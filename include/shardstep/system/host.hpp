@@ -1,0 +1,26 @@
+#pragma once
+
+// The machine that this process runs on.
+
+#include <array>
+#include <string>
+
+#include <unistd.h>
+
+#include <shardstep/system/cgroup.hpp>
+
+namespace shardstep::detail {
+
+inline std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+/// It is the same in every container on a host, and different on any other.
+inline std::string host_id() {
+  const std::string id = read_text("/proc/sys/kernel/random/boot_id");
+  return id.empty() ? host_name() : id;
+}
+
+}  // namespace shardstep::detail

@@ -1,0 +1,177 @@
+// A resume never changes a run without a word.
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <shardstep/rules/detail/own_fields.hpp>
+
+#include "io/alone.hpp"
+#include "io/calls.hpp"
+#include "support/catch.hpp"
+
+namespace test {
+namespace {
+
+job tuned_job(double lr_factor = 0.01, double decay_factor = 0) {
+  job run =
+      job_with({{.name = "a", .shape = {3}, .lr_factor = lr_factor},
+                {.name = "b", .shape = {3}, .lr_factor = lr_factor, .decay_factor = decay_factor},
+                {.name = "frozen", .shape = {3}, .lr_factor = lr_factor, .frozen = true}});
+  run.how.precision = ss::precision_id::mixed_fp16;
+  run.how.options.max_grad_norm = 1.5;
+  run.how.options.loss_scale = ss::loss_scaling{.initial = 8, .window = 50};
+  return run;
+}
+
+/// The one warning for loading `path` into `run`, or how many there were instead.
+std::string warning_for(const job& run, const std::string& path) {
+  names warnings;
+  train(run, [&](trainer& self) {
+    const loaded found = load(*self.held, path);
+    if (self.rank() == 0) {
+      warnings = found.warnings;
+    }
+    return outcome{};
+  });
+  return warnings.size() == 1 ? warnings[0] : std::to_string(warnings.size()) + " warnings";
+}
+
+TEST_CASE("each setting that shapes an update gives a warning with both values") {
+  alone saver(tuned_job());
+  saver.self.iterate();
+  saver.self->set_lr(0.002);  // As a schedule does.
+  const std::string path = save(*saver, saver.folder);
+  const auto after = [&](const std::function<void(setup&)>& change) {
+    job run = tuned_job();
+    change(run.how);
+    return warning_for(run, path);
+  };
+  const auto scaled = [&](ss::loss_scaling scaling) {
+    return after([&](setup& how) { how.options.loss_scale = scaling; });
+  };
+  CHECK_THAT(warning_for(tuned_job(1), path),
+             contains("lr_factor = 0.01 for tensor 'a', 'b'; going on with 1"));
+  CHECK_THAT(warning_for(tuned_job(0.01, 2), path),
+             contains("decay_factor = 0 for tensor 'b'; going on with 2"));
+  CHECK_THAT(after([](setup& how) { how.options.max_grad_norm = 0; }),
+             contains("max_grad_norm = 1.5; going on with 0"));
+  CHECK_THAT(after([](setup& how) { how.options.max_micro_batches = 4; }),
+             contains("max_micro_batches = 1; going on with 4"));
+  CHECK_THAT(after([](setup& how) { how.options.rounding_seed = 9; }),
+             contains("rounding_seed = 0") && contains("built with 9"));
+  CHECK_THAT(after([](setup& how) { how.precision = ss::precision_id::mixed_bf16; }),
+             contains("precision = fp16") && contains("going on with bf16"));
+  CHECK_THAT(after([](setup& how) { std::get<ss::adamw>(how.rule).lr = 1e-5; }),
+             contains("built with lr = 0.01, and this optimizer with 1e-05") &&
+                 contains("saved rate of 0.002"));
+  CHECK_THAT(scaled({.window = 7}), contains("(window 50,") && contains("with dynamic (window 7,"));
+  CHECK_THAT(scaled({.window = 50, .hysteresis = 3}),
+             contains("hysteresis 2") && contains("hysteresis 3"));
+  CHECK_THAT(scaled({.window = 50, .consecutive_hysteresis = true}),
+             contains("consecutive_hysteresis"));
+  CHECK_THAT(scaled({.window = 50, .minimum = 2}), contains("minimum 1") && contains("minimum 2"));
+  CHECK_THAT(scaled(ss::loss_scaling::fixed(8)),
+             contains("= dynamic") && contains("with fixed at 8"));
+
+  job elsewhere = tuned_job();
+  elsewhere.ranks = 3;
+  elsewhere.how.stage = 1;
+  elsewhere.how.options.loss_scale = ss::loss_scaling{.initial = 1024, .window = 50};
+  CHECK(warning_for(elsewhere, path) == "0 warnings");
+}
+
+TEST_CASE("a restored rate is reported at every resume, until the caller sets one") {
+  job slower = tuned_job();
+  std::get<ss::adamw>(slower.how.rule).lr = 1e-5;
+  const alone first(tuned_job());
+  alone second(slower);
+  load(*second, save(*first, first.folder));
+  CHECK(second.self->lr() == 0.01);
+  CHECK_THAT(warning_for(slower, save(*second, second.folder)), contains("built with lr = 0.01"));
+  second.self->set_lr(5e-6);
+  CHECK(warning_for(slower, save(*second, second.folder)) == "0 warnings");
+}
+
+TEST_CASE("a released checkpoint gives no warning about what it never recorded") {
+  job run = job_with({{.name = "weight", .shape = {20, 31}, .lr_factor = 0.5},
+                      {.name = "base", .shape = {7}, .frozen = true},
+                      {.name = "scalar", .decay_factor = 0}});
+  run.how.options.max_grad_norm = 3;
+  std::get<ss::adamw>(run.how.rule).lr = 0.5;
+  const alone here(run);
+  std::filesystem::copy(FIXTURES "/checkpoint_v2", here.at("checkpoint-000001-step-2"));
+  std::filesystem::copy(FIXTURES "/checkpoint_v2", here.at("checkpoint-000002-step-2"));
+
+  // Another run leaves them alone, and the run that goes on from them removes them.
+  const alone stranger(run);
+  std::filesystem::remove_all(save(*stranger, here.folder, 1));
+  CHECK(checkpoints_in(here.folder).size() == 2);
+  const loaded found = load_latest(*here, here.folder).value_or(loaded{});
+  CHECK(found.step == 2);
+  CHECK(found.warnings.empty());
+  const std::string next = save(*here, here.folder, 2);
+  load(*stranger, next);
+  const std::string last = save(*stranger, here.folder, 2);
+  CHECK(checkpoints_in(here.folder) == names{last, next});
+}
+
+struct does_nothing {
+  static constexpr std::string_view name = "own";
+  static constexpr std::size_t state_count = 0;
+  [[nodiscard]] static auto at_step(std::int64_t /*step*/) {
+    return []<ss::lane_type L>(L& /*w*/, L /*g*/) {};
+  }
+};
+
+enum class flavour : std::uint8_t { plain, sour };
+
+struct many_fields : does_nothing {
+  bool nesterov = true;
+  double lr = 0.5;
+  float limit = 0.25F;
+  flavour taste = flavour::sour;
+  std::array<double, 2> betas{0.9, 0.99};
+  const char* note = "an address is no setting";
+  std::optional<double> clip = 1.5;
+  std::optional<float> floor{};
+  alignas(16) int warmup[2]{3, -4};
+};
+
+struct derived_rule : ss::lion {
+  float limit = 2;
+};
+
+/// It is no aggregate, so only its bytes can be told.
+struct constructed_rule : does_nothing {
+  constexpr explicit constructed_rule(std::uint8_t chosen = 0) : level(chosen) {}
+  double lr = 0.5;
+  std::uint8_t level;
+};
+
+TEST_CASE("the fields of a rule of the caller's own are found, whatever its shape") {
+  using fields = std::vector<ss::detail::setting>;
+  using ss::detail::own_fields;
+  CHECK(own_fields(ss::adamw{}).empty());
+  const auto field = [](int position, const char* value) {
+    return ss::detail::setting{"field " + std::to_string(position) + " of own", value};
+  };
+  CHECK(own_fields(many_fields{}) == fields{field(1, "true"), field(3, "0.25"), field(4, "1"),
+                                            field(5, "0.9"), field(6, "0.99"),
+                                            field(7, "a pointer"), field(8, "1.5"),
+                                            field(9, "unset"), field(10, "3"), field(11, "-4")});
+  CHECK(own_fields(derived_rule{}) == fields{{"field 5 of lion", "2"}});
+  constructed_rule scheduled(1);
+  scheduled.lr = 7;
+  CHECK(own_fields(scheduled) == own_fields(constructed_rule(1)));
+  CHECK(own_fields(scheduled) != own_fields(constructed_rule(2)));
+}
+
+}  // namespace
+}  // namespace test
