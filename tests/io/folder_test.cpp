@@ -58,6 +58,31 @@ TEST_CASE("keeping the last few counts only complete checkpoints") {
   CHECK(tree_of(here.folder).size() == 10);
 }
 
+TEST_CASE("a checkpoint that a resume passed over does not count as one to keep") {
+  const alone here;
+  const std::string good = save(*here, here.folder);
+  const std::string damaged = save(*here, here.folder);
+  std::string bytes = contents_of(damaged + "/weights-00000.safetensors");
+  bytes.back() = static_cast<char>(~bytes.back());
+  write_file(damaged + "/weights-00000.safetensors", bytes);
+
+  CHECK(load_latest(*here, here.folder).value_or(loaded{}).path == good);
+  const std::string next = save(*here, here.folder, 2);
+  CHECK(checkpoints_in(here.folder) == names{next, damaged, good});
+}
+
+TEST_CASE("a broken link is not taken for a folder or a file that is not there") {
+  const alone here;
+  fs::create_symlink(here.at("unmounted"), here.at("disk"));
+  fs::create_symlink(here.at("unmounted"), here.at("model.safetensors"));
+  for (const std::string& error :
+       {refusal<ss::io_error>([&] { load_latest(*here, here.at("disk")); }),
+        refusal<ss::io_error>([&] { load_latest(*here, here.at("disk/run")); }),
+        refusal<ss::io_error>([&] { load_weights(*here, here.folder); })}) {
+    CHECK_THAT(error, contains("cannot follow the link"));
+  }
+}
+
 TEST_CASE("nothing is removed that this training did not write") {
   const alone here(job_with({{.name = "x"}, {.name = "y"}}));
   const alone other_model(job_with({{.name = "x"}, {.name = "y", .frozen = true}}));

@@ -106,5 +106,18 @@ TEST_CASE("an fp16 weight that grows out of range is named in the error that fol
   }
 }
 
+TEST_CASE("a save that could not be loaded is refused, and the last checkpoint stays") {
+  job run = two_tensors(ss::precision_id::mixed_fp16);
+  run.how.rule = ss::lion{.lr = 100};
+  run.gradient = [](const site& /*at*/) { return -1.0F; };
+  alone here(run);
+  here.self->write(here.self.tensor("w"), 599, std::array{65500.0F});
+  const std::string good = save(*here, here.folder, 1);
+  here.self.iterate();
+  CHECK_THAT(refusal([&] { save(*here, here.folder, 1); }),
+             contains("cannot save: the weight 'w' has reached 65600"));
+  CHECK(load_latest(*here, here.folder).value_or(loaded{}).path == good);
+}
+
 }  // namespace
 }  // namespace test

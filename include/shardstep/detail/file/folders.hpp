@@ -55,6 +55,17 @@ inline bool is_present(const std::string& path) {
   return type_of(path) != std::filesystem::file_type::not_found;
 }
 
+/// Throws `io_error` if `path` leads through a link to nothing, as into a disk that is not mounted.
+/// What the caller wanted may well exist, so that must not pass for its absence.
+inline void refuse_broken_link(const std::string& path) {
+  std::filesystem::path start;
+  for (const std::filesystem::path& step : std::filesystem::path(path)) {
+    if (std::error_code ignored; is_symlink(start /= step, ignored) && !is_present(start)) {
+      fail_on_file("follow the link", start, ENOENT);
+    }
+  }
+}
+
 inline std::vector<std::string> names_in(const std::string& folder) {
   std::vector<std::string> names;
   std::error_code fault;
@@ -88,11 +99,13 @@ inline void refresh_folders(const std::string& path) {
 }
 
 /// Writes a folder's list of names to the disk, if its file system supports that.
-inline void sync_folder(const std::string& folder) {
-  const owned_descriptor opened(open_folder(folder));
+inline void sync_folder(const std::string& folder, const owned_descriptor& opened) {
   if (fsync(opened.get()) != 0 && errno != EINVAL) {
     fail_on_file("write the folder", folder);
   }
+}
+inline void sync_folder(const std::string& folder) {
+  sync_folder(folder, owned_descriptor(open_folder(folder)));
 }
 
 /// Makes a folder and its parents, unless they exist.
@@ -110,10 +123,12 @@ inline void make_folders(const std::string& folder) {
 
 /// Gives a file or folder its final name, atomically. Its contents must be synced already.
 inline void publish(const std::string& draft, const std::string& path) {
+  const owned_descriptor folder(
+      open_folder(parent_of(path)));  // So that it fails before the change.
   if (std::rename(draft.c_str(), path.c_str()) != 0) {
     fail_on_file("give its final name to", draft);
   }
-  sync_folder(parent_of(path));
+  sync_folder(parent_of(path), folder);
 }
 
 }  // namespace shardstep::detail

@@ -54,8 +54,10 @@ struct listed_checkpoint {
   bool is_draft;
 };
 
-/// All in `folder` that is named exactly as we name things, the latest first.
+/// All in `folder` that is named exactly as we name things, the latest first. A folder that is not
+/// there has none, unless it lies behind a broken link.
 inline std::vector<listed_checkpoint> checkpoints_in(const std::string& folder) {
+  refuse_broken_link(folder);
   std::vector<listed_checkpoint> all;
   for (const std::string& name :
        is_present(folder) ? names_in(folder) : std::vector<std::string>{}) {
@@ -171,10 +173,16 @@ inline std::string describe_sharing(const std::string& folder, const std::string
                 other, "'");
 }
 
+/// The same for a checkpoint however its folder is spelled.
+inline std::string key_of_checkpoint(const std::string& path) {
+  return path_in(identity_of(parent_of(path)), std::filesystem::path(path).filename().string());
+}
+
 /// Removes what is older than this run's last `keep` complete checkpoints. Those of another run,
 /// model or rule, and those that this release cannot read for any reason but damage, are left
-/// alone.
-inline void keep_last(const std::string& folder, std::size_t keep, const manifest& latest) {
+/// alone. `damaged` has the key of each checkpoint that a load has found damaged.
+inline void keep_last(const std::string& folder, std::size_t keep, const manifest& latest,
+                      const std::vector<std::string>& damaged) {
   std::size_t kept = 0;
   for (const listed_checkpoint& listed : checkpoints_in(folder)) {
     bool is_complete = false;
@@ -183,7 +191,8 @@ inline void keep_last(const std::string& folder, std::size_t keep, const manifes
       if (!is_of_run(saved, latest.run) || !of_same_training(saved, latest)) {
         continue;
       }
-      is_complete = !listed.is_draft && first_incomplete_file(listed.path, saved).empty();
+      is_complete = !listed.is_draft && first_incomplete_file(listed.path, saved).empty() &&
+                    std::ranges::find(damaged, key_of_checkpoint(listed.path)) == damaged.end();
     } catch (const damaged_file_error&) {
       is_complete = false;
     } catch (const io_error&) {

@@ -103,6 +103,7 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
       return good;
     } catch (const damaged_file_error& fault) {
       faults.emplace_back(fault.what());
+      state.history().damaged.push_back(key_of_checkpoint(std::string{path}));
     }
   }
   if (!faults.empty()) {

@@ -141,6 +141,7 @@ inline std::string weights_found_in(const std::string& folder) {
   }
   std::string found;
   for (const std::string_view name : names_of_weights) {
+    refuse_broken_link(path_in(folder, name));
     found += is_present(path_in(folder, name)) ? concat(name, "\n") : "";
   }
   return found;

@@ -65,6 +65,16 @@ inline void add_entry(safetensors_header& header, const std::string& key, const 
   }
 }
 
+/// A load would refuse such a weight, and `keep` would trade good checkpoints for that one.
+inline void require_loadable(const checkpoint_access& state, tensor_id tensor,
+                             std::span<const float> weights) {
+  if (const float* large = state.weights.arrays.first_too_large(weights)) {
+    fail("cannot save: the weight ", in_quotes(state.model().tensor(tensor).name), " has reached ",
+         *large, ", which is not finite in ", format_name(state.optimizer.formats().working),
+         "; go back to an earlier checkpoint, or keep these weights with export_weights<float>");
+  }
+}
+
 /// Writes this rank's slices of one array, even at a stage at which it holds more.
 inline stored_file write_part(const checkpoint_access& state, std::size_t array,
                               const std::string& path, const manifest& saved) {
@@ -101,6 +111,9 @@ inline stored_file write_part(const checkpoint_access& state, std::size_t array,
         append(as_bytes(std::span{blocks}));
       } else {
         state.read_own(array, source, buffer.values(part.size()));
+        if (array == weights_array) {
+          require_loadable(state, source.tensor, buffer.values(part.size()));
+        }
         append(buffer.encode(part.size(), *mine.second));
       }
     });
@@ -210,7 +223,7 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
                         "run, so give each job a folder of its own"));
     }
     if (options.keep > 0) {
-      tidy_up([&] { keep_last(folder, options.keep, saved); });
+      tidy_up([&] { keep_last(folder, options.keep, saved, state.history().damaged); });
     }
     draft.reset();
   });

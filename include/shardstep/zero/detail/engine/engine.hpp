@@ -11,6 +11,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <shardstep/core/function_ref.hpp>
 #include <shardstep/system/home_process.hpp>
@@ -54,6 +55,8 @@ struct run_history {
   std::uint64_t built_seed = 0;
   /// After a load: the rate that it restored, and the one that the saved run was built with.
   std::optional<std::pair<double, double>> inherited_lr{};
+  /// The checkpoints that a load passed over. They do not count as ones to keep.
+  std::vector<std::string> damaged{};
 };
 
 /// It never moves, so its parts refer to each other, and queued work refers to them.

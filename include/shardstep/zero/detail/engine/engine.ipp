@@ -82,12 +82,13 @@ SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decisio
                         !control_.scaler.settings().dynamic;
   if (decision.scale_exhausted || is_stuck) {
     if (const auto weight = weights_->first_non_finite()) {
-      fail<loss_scale_error>("the weight '", split_.layout().tensor(weight->first).name,
-                             "' has reached ", weight->second, ", which is not finite in ",
-                             format_name(formats_.working), ", so the gradient of '",
-                             report.non_finite_tensor, "' overflows at the loss scale of ",
-                             decision.loss_scale, "; weights and states are those of step ",
-                             decision.step, "; lower the rate, add weight decay, or train in bf16");
+      fail<loss_scale_error>(
+          "the weight '", split_.layout().tensor(weight->first).name, "' has reached ",
+          weight->second, ", which is not finite in ", format_name(formats_.working),
+          ", so the gradient of '", report.non_finite_tensor, "' overflows at the loss scale of ",
+          decision.loss_scale, "; weights and states are those of step ", decision.step, "; ",
+          decision.step == 0 ? "check the weights that were set"
+                             : "lower the rate, add weight decay, or train in bf16");
     }
   }
   if (decision.scale_exhausted) {
