@@ -50,9 +50,9 @@ void be_suspended(ss::communicator_ref ranks) {
     scheduler = std::jthread([] {
       std::this_thread::sleep_for(200ms);
       const std::string id = std::to_string(getpid());
+      const std::string command = "kill -STOP " + id + "; sleep 2.5; kill -CONT " + id;
       // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs a command
-      [[maybe_unused]] const int status =
-          std::system(("kill -STOP " + id + "; sleep 2.5; kill -CONT " + id).c_str());
+      [[maybe_unused]] const int status = std::system(command.c_str());
     });
   }
   for (int naps = 0; ranks.rank() == ranks.size() - 1 && naps < 8; ++naps) {

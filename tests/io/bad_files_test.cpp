@@ -125,7 +125,7 @@ TEST_CASE("JSON of the longest length is refused in bounded memory, whatever fil
     reset_peak_memory();
     const long before = process_status("VmRSS:");
     check_refusal(here, here.at(name), cause);
-    CHECK(process_status("VmHWM:") - before < 100 * 1024);
+    CHECK(process_status("VmHWM:") - before < 100L * 1024);
   };
   const std::vector<std::tuple<const char*, char, const char*>> cases{
       {"{", '\n', "x"},

@@ -26,6 +26,7 @@ enum class io_method : std::uint8_t {
 /// Runs file transfers while the caller works. Each transfer has a tag, a number below `tags` that
 /// is free again once it has been waited for. Destruction waits for those in flight, so their files
 /// and memory must outlive the queue.
+// NOLINTBEGIN(readability-static-accessed-through-instance): they are static only without liburing
 class io_queue {
  public:
   io_queue(std::size_t tags, io_method method) : entries_(tags) {
@@ -97,5 +98,6 @@ class io_queue {
   bool threaded_ = false;
   serial_worker thread_;  // It is last, so that it ends before the entries are destroyed.
 };
+// NOLINTEND(readability-static-accessed-through-instance)
 
 }  // namespace shardstep::detail
