@@ -68,12 +68,13 @@ TEST_CASE("the parts of a sequence visit each element once, also past 2^32") {
   for (const std::size_t count : {1U, 2U, 3U, 4U, 1000U}) {
     std::vector<std::size_t> covered(sizes.size());
     for (std::size_t index = 0; index < count; ++index) {
-      sequence.for_each_in({index, count}, [&](std::size_t array, ss::index_range range) {
-        REQUIRE(range.begin == covered.at(array));
-        REQUIRE(range.begin % block_size == 0);
-        REQUIRE(range.end > range.begin);
-        covered.at(array) = range.end;
-      });
+      sequence.for_each_in(ss::part{index, count}.of(sequence.padded_size()),
+                           [&](std::size_t array, ss::index_range range) {
+                             REQUIRE(range.begin == covered.at(array));
+                             REQUIRE(range.begin % block_size == 0);
+                             REQUIRE(range.end > range.begin);
+                             covered.at(array) = range.end;
+                           });
     }
     REQUIRE(covered == sizes);
   }

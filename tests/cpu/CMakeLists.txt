@@ -17,7 +17,8 @@ foreach(library test_calls test_stored test_reference test_support step_kernels)
   add_dependencies(static_isa_test shardstep_${library})
 endforeach()
 
-shardstep_add_test(cpu_test SOURCES device_test.cpp threads_test.cpp LIBRARIES shardstep_test_calls)
+shardstep_add_test(cpu_test SOURCES device_test.cpp prefetch_tuner_test.cpp threads_test.cpp
+  LIBRARIES shardstep_test_calls)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(absent_isa neon)

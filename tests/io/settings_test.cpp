@@ -122,6 +122,20 @@ TEST_CASE("a released checkpoint gives no warning about what it never recorded")
   CHECK(checkpoints_in(here.folder) == names{last, next});
 }
 
+TEST_CASE("a resume warns once that the random stream has changed, if it rounds with one") {
+  job run = job_with({{.name = "weight", .shape = {20, 31}, .lr_factor = 0.5},
+                      {.name = "base", .shape = {7}, .frozen = true},
+                      {.name = "scalar", .decay_factor = 0}});
+  run.how.options.rounding_seed = 77;
+  CHECK(warning_for(run, FIXTURES "/checkpoint_v2") == "0 warnings");
+  run.how.precision = ss::precision_id::compact;
+
+  CHECK_THAT(warning_for(run, FIXTURES "/checkpoint_v2"), contains("another random stream"));
+  const alone here(run);
+  load(*here, FIXTURES "/checkpoint_v2");
+  CHECK(warning_for(run, save(*here, here.folder)) == "0 warnings");
+}
+
 struct does_nothing {
   static constexpr std::string_view name = "own";
   static constexpr std::size_t state_count = 0;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -26,6 +27,16 @@ TEST_CASE("a buffer is aligned and zeroed, whether small or on huge pages") {
   CHECK(dirty.in_use() == (memory != nullptr ? 4 * size : 0));
   CHECK(reinterpret_cast<std::uintptr_t>(floats.span().data()) % 64 == 0);
   CHECK(std::ranges::all_of(floats.span(), [](float value) { return value == 0; }));
+}
+
+TEST_CASE("large buffers made in a row start at different offsets in their huge pages") {
+  constexpr std::size_t huge_page = std::size_t{2} << 20U;
+  std::set<std::uintptr_t> offsets;
+  for (int count = 0; count < 8; ++count) {
+    const ss::buffer<float> floats(ss::cpu<>{}, huge_page);
+    offsets.insert(reinterpret_cast<std::uintptr_t>(floats.span().data()) % huge_page);
+  }
+  CHECK(offsets.size() == 8);
 }
 
 TEST_CASE("a buffer's memory goes back once, after moves") {

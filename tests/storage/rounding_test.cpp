@@ -129,6 +129,10 @@ TEST_CASE("draws are unrelated across buffers, neighbours, seeds, steps and tens
                                        {.step = 1, .first_index = 1U << 20U}}) {
     draws.push_back(went_up(other)[1]);
   }
+  // Neighbours share a hash, so try each buffer against the other buffers of the next element.
+  for (std::size_t buffer = 0; buffer < 3; buffer += 2) {
+    draws.push_back(went_up({.step = 1, .first_index = 1})[buffer]);
+  }
   for (std::size_t a = 0; a < draws.size(); ++a) {
     for (std::size_t b = 0; b < a; ++b) {
       CAPTURE(a, b);
@@ -176,7 +180,9 @@ TEST_CASE("threads, and the loops for arrays beyond the cache, change no bit") {
 TEST_CASE("a list's tensors are rounded as if their ids counted up from the step's") {
   stored twin(storages::pure_bf16, ss::adamw{}, random_floats(1, 500));
   twin.set_gradient(random_floats(2, 500));
-  std::vector<stored> listed(3, twin);
+  // Against the order of memory, and enough for the list to sort itself.
+  std::vector<stored> listed(50, twin);
+  std::ranges::reverse(listed);
   stored::step_list(listed, {.step = 1, .seed = 9, .tensor_id = 40, .first_index = 7});
   for (std::size_t k = 0; k < listed.size(); ++k) {
     stored alone = twin;

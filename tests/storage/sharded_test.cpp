@@ -268,11 +268,24 @@ job second_fixture_job(int ranks) {
   return run;
 }
 
-TEST_CASE("a checkpoint of format version 2 loads, and goes on as it did") {
+TEST_CASE("a checkpoint of format version 2 loads to the bit, and trains on") {
   alone here(second_fixture_job(1));
   CHECK(load(*here, FIXTURES "/checkpoint_v2").step == 2);
+  const std::string whole = save(*here, here.folder);
+  const std::string in_two = on_ranks(2, [&](ss::communicator_ref ranks) {
+    const trainer self(second_fixture_job(2), ranks);
+    load(*self.held, whole);
+    return save(*self.held, here.folder);
+  })[0];
+  for (const std::string part :
+       {"weights-00000", "weights-00001", "moments-00000", "moments-00001"}) {
+    const std::string file = "/" + part + ".safetensors";
+    CHECK(contents_of(in_two + file) == contents_of(FIXTURES "/checkpoint_v2" + file));
+  }
+  // Its release rounded with another random stream, so an unbroken run is only close.
   here.self.go_to(2);
-  CHECK(state_difference(here.self.finish(), train(second_fixture_job(2))) == none);
+  CHECK_THAT(here.self.finish().weights[0],
+             Catch::Matchers::Approx(train(second_fixture_job(2)).weights[0]).margin(2e-3));
 }
 
 }  // namespace

@@ -126,6 +126,30 @@ TEST_CASE("random rounding has the same bits on every ISA, and however a tensor 
   }
 }
 
+TEST_CASE("pairs have the bits of scalar code from an odd index, and beside large values",
+          "[isa]") {
+  constexpr std::size_t size = 1001;
+  floats values = random_floats(5, size);
+  for (std::size_t i = 100; i < size; i += 171) {
+    values[i] *= i % 2 == 0 ? 0x1p60F : 8.0F;
+  }
+  for (const storages kind : lean_storages) {
+    stored before(kind, lean_rules[0], values);
+    std::ranges::reverse(values);
+    before.set_gradient(values);
+    shardstep::step_context context = third_step;
+    context.first_index = before.has_blocks() ? 32 : 33;
+    stored expected = before;
+    expected.step(context, every_isa().front());
+    for (const auto& on : every_isa()) {
+      CAPTURE(name_of(kind), name_of(on));
+      stored tensor = before;
+      tensor.step(context, on);
+      CHECK(tensor == expected);
+    }
+  }
+}
+
 TEST_CASE("a NaN stays one, and the largest values stay finite, in every storage and ISA",
           "[isa]") {
   constexpr std::size_t size = 75;

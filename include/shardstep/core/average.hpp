@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include <shardstep/core/attributes.hpp>
+#include <shardstep/core/float_math.hpp>
 
 namespace shardstep::detail {
 
@@ -24,17 +25,49 @@ struct stacked_arrays {
   }
 };
 
-/// Stores the mean of the arrays at `i`, or adds it to what is there. They are summed in fp32 from
-/// first to last, and the result is rounded once.
-template <class Lane, class From, class To>
-SHARDSTEP_INLINE void average_lanes(const stacked_arrays<From>& from, To* to, bool accumulate,
-                                    std::size_t i) {
-  Lane sum = Lane::load(from.array(0) + i);
-  for (std::size_t array = 1; array < from.count; ++array) {
-    sum += Lane::load(from.array(array) + i);
+/// `count` arrays of `T`, anywhere in memory.
+template <class T>
+struct listed_arrays {
+  const void* const* starts;
+  std::size_t count;
+
+  [[nodiscard]] SHARDSTEP_INLINE const T* array(std::size_t index) const {
+    return static_cast<const T*>(starts[index]);
   }
-  const Lane mean = sum / static_cast<float>(from.count);
-  (accumulate ? Lane::load(to + i) + mean : mean).store(to + i);
+};
+
+/// Stores in `result` the mean of the arrays at `i`, for `Count` lanes. It adds what `earlier` has
+/// there, unless that is null. They are summed in fp32 from first to last, and rounded once.
+template <class Lane, std::size_t Count, class Arrays, class To>
+SHARDSTEP_INLINE void average_into(To* result, const Arrays& from, std::size_t i,
+                                   const To* earlier) {
+  Lane sums[Count];
+  SHARDSTEP_DETAIL_UNROLL
+  for (std::size_t n = 0; n < Count; ++n) {
+    sums[n] = Lane::load(from.array(0) + i + (n * Lane::width));
+  }
+  for (std::size_t array = 1; array < from.count; ++array) {
+    SHARDSTEP_DETAIL_UNROLL
+    for (std::size_t n = 0; n < Count; ++n) {
+      sums[n] += Lane::load(from.array(array) + i + (n * Lane::width));
+    }
+  }
+  // A power of two has an exact reciprocal, so the quicker product has the bits of the quotient.
+  const auto count = static_cast<float>(static_cast<int>(from.count));
+  const bool is_power_of_two = (from.count & (from.count - 1)) == 0;
+  const float reciprocal = float_from(0x7f00'0000U - bits_of(count));
+  SHARDSTEP_DETAIL_UNROLL
+  for (std::size_t n = 0; n < Count; ++n) {
+    const Lane mean = is_power_of_two ? sums[n] * reciprocal : sums[n] / count;
+    (earlier != nullptr ? Lane::load(earlier + i + (n * Lane::width)) + mean : mean)
+        .store(result + (n * Lane::width));
+  }
+}
+
+/// Stores the mean of the arrays at `i`, or adds it to what is there.
+template <class Lane, class Arrays, class To>
+SHARDSTEP_INLINE void average_lanes(const Arrays& from, To* to, bool accumulate, std::size_t i) {
+  average_into<Lane, 1>(to + i, from, i, accumulate ? to : nullptr);
 }
 
 }  // namespace shardstep::detail

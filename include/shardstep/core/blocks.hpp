@@ -88,10 +88,10 @@ class block_sequence {
   /// Where each array lies in the sequence.
   [[nodiscard]] const std::vector<index_range>& spans() const { return spans_; }
 
-  /// Calls `visit(array, range within it)` for each non-empty stretch that belongs to `share`.
+  /// Calls `visit(array, range within it)` for each non-empty stretch in `mine`, a range of the
+  /// sequence.
   template <class Visit>
-  void for_each_in(part share, Visit visit) const {
-    const index_range mine = share.of(padded_size());
+  void for_each_in(index_range mine, Visit visit) const {
     auto span = std::partition_point(spans_.begin(), spans_.end(),
                                      [&](index_range s) { return s.end <= mine.begin; });
     for (; span != spans_.end() && span->begin < mine.end; ++span) {
@@ -131,7 +131,7 @@ struct span_list {
   /// Calls `visit(span)` for each non-empty stretch that belongs to `share`.
   template <class Visit>
   void for_each_in(part share, Visit visit) const {
-    blocks.for_each_in(share, [&](std::size_t array, index_range range) {
+    blocks.for_each_in(share.of(blocks.padded_size()), [&](std::size_t array, index_range range) {
       visit(std::span<T>{starts[array] + range.begin, range.size()});
     });
   }

@@ -22,6 +22,8 @@ class lanes {
   static constexpr std::size_t width = Ops::width;
   /// Whether `Ops` has the optional `stream` and `fence`.
   static constexpr bool can_stream = requires { Ops::fence(); };
+  /// Whether the even and the odd elements lie in separate registers; see cpu/paired_ops.hpp.
+  static constexpr bool is_paired = requires { typename Ops::pair_ops; };
 
   struct mask {
     typename Ops::mask bits;
@@ -52,6 +54,12 @@ class lanes {
     } else {
       store(to);
     }
+  }
+  /// Copies whole cache lines in the same way.
+  SHARDSTEP_INLINE static void stream_bytes(void* to, const void* from, std::size_t bytes)
+    requires can_stream
+  {
+    Ops::stream_bytes(to, from, bytes);
   }
   SHARDSTEP_INLINE static void fence()
     requires can_stream

@@ -35,6 +35,8 @@ class words<Ops, std::index_sequence<R...>> {
   using native = typename Ops::integers;
 
  public:
+  using ops = Ops;
+
   words() = default;
   SHARDSTEP_INLINE explicit words(native value) : value_(value) {}
 
@@ -69,6 +71,19 @@ class words<Ops, std::index_sequence<R...>> {
 
   [[nodiscard]] SHARDSTEP_INLINE native value() const { return value_; }
   [[nodiscard]] SHARDSTEP_INLINE std::uint32_t largest() const { return Ops::largest(value_); }
+  /// Whether any word has one of these bits. Only paired words have it.
+  [[nodiscard]] SHARDSTEP_INLINE bool any(std::uint32_t bits) const {
+    return Ops::any(value_, bits);
+  }
+
+  /// Zero for each word that has none of `bits`, which leave out the sign.
+  [[nodiscard]] SHARDSTEP_INLINE words zero_without(std::uint32_t bits) const {
+    if constexpr (requires { Ops::zero_without(value_, bits); }) {
+      return words(Ops::zero_without(value_, bits));
+    } else {
+      return if_below(0U, *this & bits, *this, 0U);
+    }
+  }
 
   SHARDSTEP_INLINE friend words operator+(words a, words b) {
     return of((a.value_.at[R] + b.value_.at[R])...);

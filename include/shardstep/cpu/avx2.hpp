@@ -78,6 +78,25 @@ struct avx2_single_ops : xsimd_ops<xsimd::avx2, eight_words> {
     }
   }
 
+  SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
+    return largest_of_eight(__m256i(value.at[0]));
+  }
+
+  SHARDSTEP_INLINE static bool any(integers value, std::uint32_t bits) {
+    return _mm256_testz_si256(__m256i(value.at[0]), __m256i(word_vector{} + bits)) == 0;
+  }
+  SHARDSTEP_INLINE static integers zero_without(integers value, std::uint32_t bits) {
+    return {word_vector(_mm256_sign_epi32(__m256i(value.at[0]), __m256i(value.at[0] & bits)))};
+  }
+
+  /// The even and the odd lanes of two vectors end to end.
+  SHARDSTEP_INLINE static native evens(native a, native b) {
+    return in_order(_mm256_shuffle_ps(a, b, 0x88));
+  }
+  SHARDSTEP_INLINE static native odds(native a, native b) {
+    return in_order(_mm256_shuffle_ps(a, b, 0xdd));
+  }
+
   SHARDSTEP_INLINE static __m128i pack_halves(__m256i lanes) {
     return _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
   }
@@ -105,6 +124,9 @@ struct avx2_single_ops : xsimd_ops<xsimd::avx2, eight_words> {
   }
 
  private:
+  SHARDSTEP_INLINE static __m256 in_order(__m256 shuffled) {
+    return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(shuffled), 0xd8));
+  }
   SHARDSTEP_INLINE static __m128i load_halves(const void* from) {
     return _mm_loadu_si128(static_cast<const __m128i_u*>(from));
   }
@@ -144,6 +166,11 @@ struct avx2_ops {
   template <half_type Half>
   SHARDSTEP_INLINE static void stream(Half* to, native value) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to), narrow<Half>(value));
+  }
+  SHARDSTEP_INLINE static void stream_bytes(void* to, const void* from, std::size_t bytes) {
+    for (std::size_t k = 0; k < bytes / sizeof(__m256i); ++k) {
+      _mm256_stream_si256(static_cast<__m256i*>(to) + k, static_cast<const __m256i*>(from)[k]);
+    }
   }
   SHARDSTEP_INLINE static void fence() { _mm_sfence(); }
 
@@ -195,6 +222,10 @@ struct avx2_ops {
   }
   SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
     return largest_of_eight(_mm256_max_epu32(__m256i(value.at[0]), __m256i(value.at[1])));
+  }
+  SHARDSTEP_INLINE static integers zero_without(integers value, std::uint32_t bits) {
+    return {one::zero_without({value.at[0]}, bits).at[0],
+            one::zero_without({value.at[1]}, bits).at[0]};
   }
 
  private:

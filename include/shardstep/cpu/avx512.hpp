@@ -4,6 +4,7 @@
 
 #if defined(__AVX512F__)
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -26,6 +27,7 @@ using sixteen_words = std::uint32_t __attribute__((vector_size(64)));
 /// Intrinsics are called with a full zeroing mask, which compiles to the unmasked instruction. The
 /// unmasked ones make GCC 12 report an uninitialised value in the user's build (GCC bug 105593).
 struct avx512_ops : xsimd_ops<xsimd::avx512f, sixteen_words> {
+  using one = avx512_ops;
   using xsimd_ops::load;
   using xsimd_ops::store;
 
@@ -47,7 +49,20 @@ struct avx512_ops : xsimd_ops<xsimd::avx512f, sixteen_words> {
   SHARDSTEP_INLINE static void stream(Half* to, native value) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to), narrow(Half{}, value));
   }
+  SHARDSTEP_INLINE static void stream_bytes(void* to, const void* from, std::size_t bytes) {
+    for (std::size_t k = 0; k < bytes / sizeof(__m512i); ++k) {
+      _mm512_stream_si512(static_cast<__m512i*>(to) + k, static_cast<const __m512i*>(from)[k]);
+    }
+  }
   SHARDSTEP_INLINE static void fence() { _mm_sfence(); }
+
+  /// The even and the odd lanes of two vectors end to end.
+  SHARDSTEP_INLINE static native evens(native a, native b) {
+    return _mm512_permutex2var_ps(a, __m512i(even_lanes()), b);
+  }
+  SHARDSTEP_INLINE static native odds(native a, native b) {
+    return _mm512_permutex2var_ps(a, __m512i(even_lanes() + 1), b);
+  }
 
   SHARDSTEP_INLINE static native sqrt(native a) { return _mm512_maskz_sqrt_ps(all, a); }
 
@@ -88,8 +103,23 @@ struct avx512_ops : xsimd_ops<xsimd::avx512f, sixteen_words> {
                                              _mm512_maskz_extracti64x4_epi64(0xf, wide, 1)));
   }
 
+  SHARDSTEP_INLINE static bool any(integers value, std::uint32_t bits) {
+    return having(value, bits) != 0;
+  }
+  SHARDSTEP_INLINE static integers zero_without(integers value, std::uint32_t bits) {
+    return {word_vector(_mm512_maskz_mov_epi32(having(value, bits), __m512i(value.at[0])))};
+  }
+
  private:
   static constexpr __mmask16 all = 0xffff;
+
+  SHARDSTEP_INLINE static __mmask16 having(integers value, std::uint32_t bits) {
+    return _mm512_test_epi32_mask(__m512i(value.at[0]), __m512i(word_vector{} + bits));
+  }
+
+  SHARDSTEP_INLINE static word_vector even_lanes() {
+    return word_vector{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  }
 
   /// The same arithmetic as `bf16(float)`.
   SHARDSTEP_INLINE static __m256i narrow(bf16 /*type*/, native value) {

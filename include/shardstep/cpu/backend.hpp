@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <memory_resource>
 #include <mutex>
@@ -18,6 +19,7 @@
 #include <shardstep/cpu/device.hpp>
 #include <shardstep/cpu/kernel_declarations.hpp>
 #include <shardstep/cpu/parallel.hpp>
+#include <shardstep/cpu/prefetch_tuner.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/device.hpp>
 #include <shardstep/steps/step_context.hpp>
@@ -49,10 +51,15 @@ struct backend<cpu<Isa>> {
                      const tensor_view<Precision, Rule::state_count>& tensor, std::size_t size) {
     const auto kernel = update_kernel_for<Rule, Precision>(device);
     in_parallel(device, size, [&](part share) {
-      kernel({{rule.at_step(context.step), static_cast<float>(context.grad_scale), key_of(context)},
-              tensor,
-              share.of(size),
-              size >= elements_beyond_cache});
+      with_tuned_prefetch(address_of(kernel), size, 1, share,
+                          [&](index_range range, prefetch ahead) {
+                            kernel({{rule.at_step(context.step),
+                                     static_cast<float>(context.grad_scale), key_of(context)},
+                                    tensor,
+                                    range,
+                                    size >= elements_beyond_cache,
+                                    ahead});
+                          });
     });
   }
 
@@ -75,9 +82,11 @@ struct backend<cpu<Isa>> {
   static squared_norm sum_squares(const device_type& device, std::span<const T> elements) {
     const auto kernel = norm_kernel_for<T>(device);
     return sum_in_parallel(device, elements.size(), [&](part share) {
-      const index_range range = share.of(elements.size());
-      exact_sum sum;  // NOLINT(misc-const-correctness): the kernel adds to it
-      kernel(elements.data() + range.begin, range.size(), sum);
+      exact_sum sum;
+      with_tuned_prefetch(address_of(kernel), elements.size(), 1, share,
+                          [&](index_range range, prefetch ahead) {
+                            kernel(elements.data() + range.begin, range.size(), ahead, sum);
+                          });
       return squared_norm(sum);
     });
   }
@@ -113,6 +122,25 @@ struct backend<cpu<Isa>> {
                 [&](part share) { kernel(from, to.data(), accumulate, share.of(to.size())); });
   }
 
+  /// Averages the `pieces` of the task's arrays, and returns the norm of the results.
+  template <class From, class To>
+  static squared_norm average_with_norm(const device_type& device,
+                                        const average_task<From, To>& task,
+                                        const block_sequence& pieces) {
+    const auto kernel = pick(device, []<class I>(I /*isa*/) {
+      return &transfer_kernels<I, From, To>::average_with_norm;
+    });
+    return sum_in_parallel(device, pieces.padded_size(), [&](part share) {
+      exact_sum sum;
+      for_each_tuned(address_of(kernel), pieces, share,
+                     [&](std::size_t index, index_range range, prefetch ahead) {
+                       const std::size_t first = pieces.spans()[index].begin;
+                       kernel(task, {first + range.begin, first + range.end}, ahead, sum);
+                     });
+      return squared_norm(sum);
+    });
+  }
+
   template <class T>
   static void zero(const device_type& device, std::span<T> elements) {
     in_parallel(device, elements.size(), [&](part share) {
@@ -136,12 +164,29 @@ struct backend<cpu<Isa>> {
     }
   }
 
-  /// `address_of(isa)` for the device's active ISA.
-  template <class AddressOf>
-  static auto pick(const device_type& device, AddressOf address_of) {
+  template <class Kernel>
+  static std::uintptr_t address_of(Kernel* kernel) {
+    return reinterpret_cast<std::uintptr_t>(kernel);
+  }
+
+  /// Calls `visit(array, range within it, prefetch)` for each stretch that belongs to `share`.
+  template <class Visit>
+  static void for_each_tuned(std::uintptr_t kernel, const block_sequence& arrays, part share,
+                             Visit visit) {
+    with_tuned_prefetch(kernel, arrays.padded_size(), arrays.spans().size(), share,
+                        [&](index_range stretch, prefetch ahead) {
+                          arrays.for_each_in(stretch, [&](std::size_t index, index_range range) {
+                            visit(index, range, ahead);
+                          });
+                        });
+  }
+
+  /// `kernel_of(isa)` for the device's active ISA.
+  template <class KernelOf>
+  static auto pick(const device_type& device, KernelOf kernel_of) {
     return [&, active = device.active_isa()]<class... Isas>(isa_list<Isas...> /*built*/) {
-      decltype(address_of(isa::scalar{})) kernel = nullptr;
-      ((kernel = Isas::id == active ? address_of(Isas{}) : kernel), ...);
+      decltype(kernel_of(isa::scalar{})) kernel = nullptr;
+      ((kernel = Isas::id == active ? kernel_of(Isas{}) : kernel), ...);
       return kernel;
     }(typename Isa::candidates{});
   }
@@ -164,31 +209,35 @@ struct backend<cpu<Isa>> {
     update_of<Rule> update = rule.at_step(context.step);
     const block_sequence& blocks = table.gradients.blocks;
     const bool beyond_cache = blocks.padded_size() >= elements_beyond_cache;
-    blocks.for_each_in(share, [&](std::size_t index, index_range range) {
-      const auto& entry = table.entries[index];
-      if (entry.factors != factors) {
-        factors = entry.factors;
-        update = with_factors(rule, factors).at_step(context.step);
-      }
-      const bool last = index + 1 == table.entries.size();
-      kernel({{update, static_cast<float>(context.grad_scale), key_of(context, entry.origin)},
-              entry.view,
-              range,
-              beyond_cache,
-              last ? nullptr : &table.entries[index + 1].view,
-              last ? 0 : blocks.spans()[index + 1].size()});
-    });
+    for_each_tuned(
+        address_of(kernel), blocks, share,
+        [&](std::size_t index, index_range range, prefetch ahead) {
+          const auto& entry = table.entries[index];
+          if (entry.factors != factors) {
+            factors = entry.factors;
+            update = with_factors(rule, factors).at_step(context.step);
+          }
+          const bool last = index + 1 == table.entries.size();
+          kernel({{update, static_cast<float>(context.grad_scale), key_of(context, entry.origin)},
+                  entry.view,
+                  range,
+                  beyond_cache,
+                  ahead,
+                  last ? nullptr : &table.entries[index + 1].view,
+                  last ? 0 : blocks.spans()[index + 1].size()});
+        });
   }
 
-  /// Starts loading the first block of array `index`, if there is one. In a list of small tensors
-  /// the hardware cannot foresee where the next one starts.
+  /// Starts loading array `index`, if there is one, up to where the kernel's own prefetch begins.
+  /// In a list of small tensors the hardware cannot foresee where the next one starts.
   template <class T>
-  [[gnu::always_inline]] static void prefetch_first_block(const span_list<T>& arrays,
-                                                          std::size_t index) {
+  [[gnu::always_inline]] static void prefetch_start(const span_list<T>& arrays, std::size_t index,
+                                                    prefetch ahead) {
     if (index < arrays.starts.size()) {
-      const std::size_t size = std::min(arrays.blocks.spans()[index].size(), block_size);
+      const std::size_t size =
+          std::min(arrays.blocks.spans()[index].size(), ahead.bytes / sizeof(T));
       for (std::size_t i = 0; i < size; i += cache_line_bytes / sizeof(T)) {
-        far_prefetch{}(arrays.starts[index] + i);
+        ahead(arrays.starts[index] + i);
       }
     }
   }
@@ -196,10 +245,11 @@ struct backend<cpu<Isa>> {
   template <class Kernel, class T>
   static squared_norm sum_part(Kernel kernel, const span_list<T>& arrays, part share) {
     exact_sum sum;
-    arrays.blocks.for_each_in(share, [&](std::size_t index, index_range range) {
-      prefetch_first_block(arrays, index + 2);
-      kernel(arrays.starts[index] + range.begin, range.size(), sum);
-    });
+    for_each_tuned(address_of(kernel), arrays.blocks, share,
+                   [&](std::size_t index, index_range range, prefetch ahead) {
+                     prefetch_start(arrays, index + 2, ahead);
+                     kernel(arrays.starts[index] + range.begin, range.size(), ahead, sum);
+                   });
     return squared_norm(sum);
   }
 

@@ -3,11 +3,13 @@
 // The only code that depends on the ISA. cpu/kernels.hpp defines it: in the including file, or,
 // after shardstep_add_kernels, in one generated file per ISA.
 
+#include <concepts>
 #include <cstddef>
 
 #include <shardstep/core/average.hpp>
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/squared_norm.hpp>
+#include <shardstep/cpu/cache.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/tensor_view.hpp>
 
@@ -21,9 +23,20 @@ struct update_task {
   index_range range;
   /// Whether the whole call is too large for the cache.
   bool beyond_cache = false;
+  prefetch ahead{};
   /// The tensor that this thread updates next, if any.
   const tensor_view<Precision, Rule::state_count>* next = nullptr;
   std::size_t next_size = 0;
+};
+
+/// The arrays of a reduction whose norm is taken in the same pass.
+template <class From, class To>
+struct average_task {
+  listed_arrays<From> from;
+  To* to;
+  bool accumulate;
+  /// Whether to write past the cache.
+  bool streaming;
 };
 
 // The name is for the linker's message when a rule or precision was left out.
@@ -36,13 +49,19 @@ template <class Isa, class Rule, class Precision>
 
 /// Adds the squares of `size` elements that start a block.
 template <class Isa, class T>
-[[gnu::flatten]] void norm_kernel(const T* elements, std::size_t size, exact_sum& total);
+[[gnu::flatten]] void norm_kernel(const T* elements, std::size_t size, prefetch ahead,
+                                  exact_sum& total);
 
 template <class Isa, class From, class To>
 struct transfer_kernels {
   [[gnu::flatten]] static void convert(const From* from, To* to, index_range range);
   [[gnu::flatten]] static void average(const stacked_arrays<From>& from, To* to, bool accumulate,
                                        index_range range);
+  /// Also adds the squares of the results. `range` starts a block of a tensor.
+  [[gnu::flatten]] static void average_with_norm(const average_task<From, To>& task,
+                                                 index_range range, prefetch ahead,
+                                                 exact_sum& total)
+    requires std::same_as<To, From> || std::same_as<To, float>;
 };
 
 }  // namespace shardstep::detail

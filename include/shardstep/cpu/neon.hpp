@@ -20,6 +20,7 @@ using four_words = std::uint32_t __attribute__((vector_size(16)));
 
 /// Four lanes, with what every AArch64 CPU has.
 struct neon_ops : xsimd_ops<xsimd::neon64, four_words> {
+  using one = neon_ops;
   using xsimd_ops::load;
   using xsimd_ops::store;
 
@@ -43,6 +44,10 @@ struct neon_ops : xsimd_ops<xsimd::neon64, four_words> {
   SHARDSTEP_INLINE static void store(fp16* to, native value) {
     store_halves(to, vreinterpret_u16_f16(vcvt_f16_f32(value)));
   }
+
+  /// The even and the odd lanes of two vectors end to end.
+  SHARDSTEP_INLINE static native evens(native a, native b) { return vuzp1q_f32(a, b); }
+  SHARDSTEP_INLINE static native odds(native a, native b) { return vuzp2q_f32(a, b); }
 
   // xsimd refines an estimate for these two, and the result is not correctly rounded.
   SHARDSTEP_INLINE static native divide(native a, native b) { return vdivq_f32(a, b); }
@@ -81,6 +86,12 @@ struct neon_ops : xsimd_ops<xsimd::neon64, four_words> {
 
   SHARDSTEP_INLINE static std::uint32_t largest(integers value) {
     return vmaxvq_u32(uint32x4_t(value.at[0]));
+  }
+  SHARDSTEP_INLINE static bool any(integers value, std::uint32_t bits) {
+    return largest({value.at[0] & bits}) != 0;
+  }
+  SHARDSTEP_INLINE static integers zero_without(integers value, std::uint32_t bits) {
+    return {value.at[0] & word_vector(vtstq_u32(uint32x4_t(value.at[0]), vdupq_n_u32(bits)))};
   }
 
  private:

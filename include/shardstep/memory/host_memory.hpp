@@ -9,18 +9,19 @@
 
 #include <sys/mman.h>
 
+#include <shardstep/cpu/cache.hpp>
 #include <shardstep/cpu/device.hpp>
 
 namespace shardstep {
 namespace detail {
 
 /// Memory for arrays that are streamed side by side. Large ones ask for huge pages, which save
-/// page walks. They start at different offsets in those pages, so that equal indices of different
-/// arrays do not compete for one cache set.
+/// page walks. Each starts further into its page than the one before it: a step on arrays at
+/// equal offsets competes for cache sets, and takes three times as long on an Ice Lake.
 class streaming_resource final : public std::pmr::memory_resource {
   static constexpr std::size_t huge_page = std::size_t{2} << 20U;
-  static constexpr std::size_t stagger_step = 4096 + 320;
-  static constexpr std::size_t stagger_steps = 13;
+  /// A prime, so that few numbers of tensors bring one tensor's arrays to the same offset.
+  static constexpr std::size_t stagger_steps = 37;
 
   static bool is_large(std::size_t bytes, std::size_t alignment) {
     return bytes >= huge_page && stagger_step % alignment == 0;
@@ -34,8 +35,9 @@ class streaming_resource final : public std::pmr::memory_resource {
 #if defined(MADV_HUGEPAGE)
     madvise(base, bytes, MADV_HUGEPAGE);  // Advice only: small pages give the same results.
 #endif
-    const std::size_t page_number = reinterpret_cast<std::uintptr_t>(base) / huge_page;
-    return static_cast<std::byte*>(base) + (page_number % stagger_steps) * stagger_step;
+    // Each thread counts for itself, since thread ranks allocate at the same time.
+    thread_local std::size_t allocated = 0;
+    return static_cast<std::byte*>(base) + ((allocated++ % stagger_steps) * stagger_step);
   }
 
   void do_deallocate(void* memory, std::size_t bytes, std::size_t alignment) override {

@@ -2,9 +2,11 @@
 
 // A list of tensors that one call updates.
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <map>
+#include <numeric>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -94,6 +96,19 @@ struct tensor_table {
     gradients.push_back({tensor.view.gradient, size});
     largest_factors = larger_of(largest_factors, tensor.factors);
   }
+
+  /// Small tensors are stepped fastest in the order in which they lie in memory, where neighbours
+  /// share pages. No result depends on the order.
+  void sort_by_address() {
+    std::vector<std::size_t> order(entries.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](std::size_t index) { return entries[index].view.gradient; });
+    tensor_table sorted;
+    for (const std::size_t index : order) {
+      sorted.add(entries[index], gradients.blocks.spans()[index].size());
+    }
+    *this = std::move(sorted);
+  }
 };
 
 template <class Rule, class Precision>
@@ -154,6 +169,11 @@ class tensor_list {
          factors,
          {.tensor_id = index}},
         gradient.size());
+    // Sorting each time the list has grown by a sixteenth keeps the cost of all `add`s at n log n.
+    if (size() >= next_sort_) {
+      table_.sort_by_address();
+      next_sort_ = size() + (size() / 16);
+    }
   }
 
   void claim(std::span<const detail::named_buffer> written, const detail::named_buffer& gradient,
@@ -170,6 +190,7 @@ class tensor_list {
 
   detail::table_for<Rule, Precision> table_;
   detail::address_claims claims_;
+  std::size_t next_sort_ = 16;
 };
 
 }  // namespace shardstep

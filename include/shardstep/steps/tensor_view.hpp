@@ -64,29 +64,49 @@ struct tensor_view {
     } else {  // Short loops: the chain from a load to its store is too long for a CPU to overlap.
       Lane w[Most / Lane::width];
       saved_hashes<Lane, Most> key;
+      key.key = step.key;
       key.first = first;
       for (std::size_t n = 0; n < count; ++n) {
         states.load(index(n), m[n], v[n]);
         key.hashes[n] = step.key.template hash<typename Lane::bits_type>(index(n));
-      }
-      for (std::size_t n = 0; n < count; ++n) {
         w[n] = updated<Lane>(step, index(n), m[n], v[n]);
       }
-      for (std::size_t n = 0; n < count; ++n) {
-        weights.store(index(n), w[n], key, false);
-      }
+      store_weights(first, count, w, key);
       states.template store<Most>(first, size, m, v, key);
     }
   }
 
  private:
+  template <class Lane, class Key>
+  SHARDSTEP_INLINE void store_weights(std::size_t first, std::size_t count, const Lane* w,
+                                      const Key& key) const {
+    for (std::size_t n = 0; n < count; ++n) {
+      if constexpr (Lane::is_paired) {
+        if (all_below_two(w[n].bits())) [[likely]] {
+          weights.store(first + n * Lane::width, w[n], unguarded<Key>{key}, false);
+          continue;
+        }
+      }
+      weights.store(first + n * Lane::width, w[n], key, false);
+    }
+  }
+
   template <class Lane, class Step, std::size_t... K>
   SHARDSTEP_INLINE void apply(const Step& step, std::size_t i, bool deferring,
                               std::index_sequence<K...> /*states*/) const {
     // NOLINTNEXTLINE(misc-const-correctness): written unless the rule has no states
     [[maybe_unused]] Lane state[StateCount > 0 ? StateCount : 1] = {
         states.template load<Lane, K>(i)...};
-    weights.store(i, updated<Lane>(step, i, state[K]...), step.key, deferring);
+    const Lane weight = updated<Lane>(step, i, state[K]...);
+    if constexpr (Lane::is_paired) {
+      if (all_below_two((weight.bits() | ... | state[K].bits()))) [[likely]] {
+        const unguarded<rounding_key> key{step.key};
+        weights.store(i, weight, key, deferring);
+        (states.template store<K>(i, state[K], key), ...);
+        return;
+      }
+    }
+    weights.store(i, weight, step.key, deferring);
     (states.template store<K>(i, state[K], step.key), ...);
   }
 

@@ -55,9 +55,7 @@ namespace detail {
 /// different results on x86 and AArch64.
 template <class Lane>
 SHARDSTEP_INLINE Lane flushed(Lane state) {
-  const auto bits = state.bits();
-  return Lane::from_bits(
-      if_below(bits & float_magnitude_mask, bits_of(smallest_normal_float), 0U, bits));
+  return Lane::from_bits(state.bits().zero_without(float_infinity_bits));
 }
 
 /// Turns lanes into a block's codes and back. `k` counts in the block, and `i` in the buffers.
@@ -68,15 +66,21 @@ class moment_codec {
 
  public:
   SHARDSTEP_INLINE static Lane variance(const moment_block& block, std::size_t k) {
-    return decoded(bits_type::template load<std::uint8_t>(block.variance_codes + k),
-                   block.variance_scale);
+    const bits_type code = bits_type::template load<std::uint8_t>(block.variance_codes + k);
+    return decoded(if_below(0U, code, (code + code_base) << ratio_shift, 0U), block.variance_scale);
   }
 
   SHARDSTEP_INLINE static Lane momentum(const moment_block& block, std::size_t k, Lane variance) {
     constexpr float units = 0x1.8p23F;  // A float's last bit counts 1 here.
-    const bits_type code = bits_type::template load<std::int8_t>(block.momentum_codes + k);
-    return flushed((Lane::from_bits(code + bits_of(units)) - units) * block.momentum_scale *
-                   root(variance));
+    // Flipping its sign bit makes a code 128 larger, and unsigned.
+    const bits_type code = bits_type::template load<std::uint8_t>(block.momentum_codes + k);
+    const Lane value = (Lane::from_bits(code ^ (bits_of(units) | 0x80U)) - (units + 128)) *
+                       block.momentum_scale * root(variance);
+    // A root is above 2^-64, so only a tiny scale can give a subnormal.
+    if (is_tiny(block.momentum_scale, 0x1p-62F)) [[unlikely]] {
+      return flushed(value);
+    }
+    return value;
   }
 
   // To store a block, call the next four functions in order. Each `scale_` function sets one of the
@@ -86,14 +90,16 @@ class moment_codec {
   /// otherwise become the block's scale and ruin all the other elements.
   SHARDSTEP_INLINE static float scale_variance(moment_block& block, Lane* m, Lane* v,
                                                std::size_t count) {
-    bits_type top = 0U;
-    for (std::size_t n = 0; n < count; ++n) {
-      const bits_type size = v[n].bits() & float_magnitude_mask;
-      m[n] = Lane::from_bits(if_below(size, float_infinity_bits, m[n].bits(), 0U));
-      v[n] = Lane::from_bits(if_below(size, float_infinity_bits, size, 0U));
-      top = max(top, v[n].bits());
+    std::uint32_t top = largest_bits(v, count, ~0U);
+    if (top >= float_infinity_bits) [[unlikely]] {
+      for (std::size_t n = 0; n < count; ++n) {
+        const bits_type size = v[n].bits() & float_magnitude_mask;
+        m[n] = Lane::from_bits(if_below(size, float_infinity_bits, m[n].bits(), 0U));
+        v[n] = Lane::from_bits(if_below(size, float_infinity_bits, size, 0U));
+      }
+      top = largest_bits(v, count, ~0U);
     }
-    const float largest = float_from(top.largest());
+    const float largest = float_from(top);
     const bool vanished = largest < smallest_normal_float;
     block.variance_scale = vanished ? 0.0F : largest;
     return vanished ? 0.0F : exact_quotient(1.0F, largest);
@@ -106,21 +112,24 @@ class moment_codec {
                                               float inverse, const Key& key, std::size_t i) {
     const auto noise = key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(i);
     const bits_type step = ((v * inverse).bits() + noise) >> ratio_shift;
-    const bits_type above_zero = min(max(step, code_base + 1), code_base + 255) - code_base;
-    const bits_type code = if_below(0U, v.bits(), above_zero, 0U);
-    const Lane divided = m / root(decoded(code, block.variance_scale));
-    code.template store<std::uint8_t>(block.variance_codes + k);
-    return select(abs(divided) < largest_float, divided, Lane(0.0F));
+    const bits_type kept = min(max(step, code_base + 1), code_base + 255);
+    if_below(0U, v.bits(), kept - code_base, 0U)
+        .template store<std::uint8_t>(block.variance_codes + k);
+    return m / root(decoded(if_below(0U, v.bits(), kept << ratio_shift, 0U), block.variance_scale));
   }
 
-  SHARDSTEP_INLINE static float scale_momentum(moment_block& block, const Lane* divided,
+  /// A quotient that is not finite becomes zero, for the same reason.
+  SHARDSTEP_INLINE static float scale_momentum(moment_block& block, Lane* divided,
                                                std::size_t count) {
     constexpr float most = 127.0F;
-    bits_type top = 0U;
-    for (std::size_t n = 0; n < count; ++n) {
-      top = max(top, divided[n].bits() & float_magnitude_mask);
+    std::uint32_t top = largest_bits(divided, count, float_magnitude_mask);
+    if (top >= bits_of(largest_float)) [[unlikely]] {
+      for (std::size_t n = 0; n < count; ++n) {
+        divided[n] = select(abs(divided[n]) < largest_float, divided[n], Lane(0.0F));
+      }
+      top = largest_bits(divided, count, float_magnitude_mask);
     }
-    const float largest = float_from(top.largest());
+    const float largest = float_from(top);
     const bool vanished = largest < 0x1p-100F;
     block.momentum_scale = vanished ? 0.0F : unfused_product(largest, 1.0F / most);
     return vanished ? 0.0F : exact_quotient(most, largest);
@@ -129,9 +138,10 @@ class moment_codec {
   template <class Key>
   SHARDSTEP_INLINE static void store_momentum(moment_block& block, std::size_t k, Lane divided,
                                               float inverse, const Key& key, std::size_t i) {
-    constexpr float middle = 384.0F;  // From 256 to 512, a float has 15 bits of fraction.
-    const auto noise = key.template draw<bits_type, 15, first_state_buffer>(i);
-    const bits_type code = ((divided * inverse + middle).bits() - bits_of(middle) + noise) >> 15U;
+    // From 512 to 1,024 a float has 14 bits of fraction, and the 8 above those are zero here.
+    constexpr float middle = 768.0F;
+    const auto noise = key.template draw<bits_type, 14, first_state_buffer>(i);
+    const bits_type code = ((divided * inverse + middle).bits() + noise) >> 14U;
     (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
   }
 
@@ -140,9 +150,26 @@ class moment_codec {
   static constexpr unsigned ratio_shift = 20;
   static constexpr std::uint32_t code_base = (bits_of(1.0F) >> ratio_shift) - 255;
 
-  SHARDSTEP_INLINE static Lane decoded(bits_type code, float scale) {
-    return flushed(Lane::from_bits(if_below(0U, code, (code + code_base) << ratio_shift, 0U)) *
-                   scale);
+  SHARDSTEP_INLINE static bool is_tiny(float scale, float limit) {
+    return (bits_of(scale) & float_magnitude_mask) - 1 < bits_of(limit) - 1;  // Zero wraps round.
+  }
+
+  /// A ratio is zero or above 2^-32, so only a tiny scale can give a subnormal.
+  SHARDSTEP_INLINE static Lane decoded(bits_type ratio, float scale) {
+    const Lane value = Lane::from_bits(ratio) * scale;
+    if (is_tiny(scale, 0x1p-94F)) [[unlikely]] {
+      return flushed(value);
+    }
+    return value;
+  }
+
+  SHARDSTEP_INLINE static std::uint32_t largest_bits(const Lane* values, std::size_t count,
+                                                     std::uint32_t mask) {
+    bits_type top = values[0].bits() & mask;
+    for (std::size_t n = 1; n < count; ++n) {
+      top = max(top, values[n].bits() & mask);
+    }
+    return top.largest();
   }
 
   /// Halving a float's bits gives its square root or up to 6% more, and never zero. That is close

@@ -9,6 +9,7 @@
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/float_math.hpp>
 #include <shardstep/core/half.hpp>
+#include <shardstep/core/words.hpp>
 
 namespace shardstep::detail {
 
@@ -24,19 +25,12 @@ SHARDSTEP_INLINE constexpr std::uint64_t scrambled(std::uint64_t x) {
 inline constexpr unsigned weights_buffer = 0;
 inline constexpr unsigned first_state_buffer = 1;
 
-/// `Bits` random bits for buffer number `Buffer`. An element is hashed only once: the hash seeds a
-/// multiplicative generator, and each buffer takes the upper bits of one of its outputs.
-template <unsigned Bits, unsigned Buffer, class Words>
-SHARDSTEP_INLINE Words draw_from(Words hash) {
-  constexpr std::uint32_t multiplier = [] {
-    std::uint32_t product = 1;
-    for (unsigned k = 0; k <= Buffer; ++k) {
-      product *= 0x93d7'65ddU;
-    }
-    return product;
-  }();
-  return (hash * multiplier) >> (32U - Bits);
-}
+/// The random stream that this release rounds with. Checkpoints record it.
+inline constexpr int rounding_stream = 2;
+
+/// Words whose even and odd elements lie in separate registers.
+template <class Words>
+concept paired_words = requires { typename Words::ops::pair_ops; };
 
 /// A counter-based generator for one tensor in one step. A draw is a pure function of seed, step,
 /// tensor, index and buffer, so it is the same whoever computes it. It repeats every 2^32 elements.
@@ -51,27 +45,78 @@ class rounding_key {
             scrambled(scrambled(scrambled(seed) + static_cast<std::uint64_t>(step)) + tensor),
             first_index) {}
 
-  /// The hashes of the elements from `i`.
+  /// Whether element `i` of the buffers has an even index in its tensor.
+  [[nodiscard]] SHARDSTEP_INLINE bool starts_pair(std::size_t i) const {
+    return (counter(i) & 1U) == 0;
+  }
+
+  /// The hashes of the elements from `i`, for `draw_from`. Paired words must start a pair, and get
+  /// one hash for each. Other words get one for each element, in which an even element has the
+  /// lower half moved up: that moves up the lower half of each output too.
   template <class Words>
-  [[nodiscard]] SHARDSTEP_INLINE Words hash(std::size_t i) const {
-    Words x =
-        Words::template multiples<stride>() + (start_ + static_cast<std::uint32_t>(i) * stride);
-    x = (x ^ (x >> 16U)) * 0x7feb'352dU;
-    return x ^ (x >> 15U) ^ salt_;
+  [[nodiscard]] SHARDSTEP_INLINE auto hash(std::size_t i) const {
+    if constexpr (paired_words<Words>) {
+      return mixed(words<typename Words::ops::pair_ops>::template multiples<2 * stride>() +
+                   counter(i));
+    } else {
+      const Words own = Words::template multiples<stride>() + counter(i);
+      const Words is_odd = own & 1U;
+      const Words of_pair = mixed(if_below(0U, is_odd, own - stride, own));
+      return if_below(0U, is_odd, of_pair, of_pair << 16U);
+    }
+  }
+
+  /// `Bits` random bits for buffer number `Buffer`. Two neighbours are hashed only once: the hash
+  /// seeds a multiplicative generator, and each buffer takes one of its outputs. Of that, the even
+  /// element takes the lower half and the odd one the upper. Bits past 16 come from the key.
+  template <class Words, unsigned Bits, unsigned Buffer, class Hash>
+  [[nodiscard]] SHARDSTEP_INLINE Words draw_from(Hash hashed) const {
+    constexpr std::uint32_t multiplier = [] {
+      std::uint32_t product = 1;
+      for (unsigned k = 0; k != Buffer; ++k) {
+        product *= 0x93d7'65ddU;
+      }
+      return product;
+    }();
+    const Hash output = hashed * multiplier;
+    Words drawn;
+    if constexpr (!paired_words<Words>) {
+      drawn = output >> (32 - Bits);
+    } else if constexpr (Bits > 16) {
+      drawn = Words({(output << (Bits - 16)).value().at[0], (output >> (32 - Bits)).value().at[0]});
+    } else {
+      drawn = Words(
+          {((output << 16U) >> (32 - Bits)).value().at[0], (output >> (32 - Bits)).value().at[0]});
+    }
+    if constexpr (Bits > 16) {
+      drawn = (drawn & (0xffffU << (Bits - 16))) | (salt_ >> (48 - Bits));
+    }
+    return drawn;
   }
 
   /// `Bits` uniform random bits for each of the elements from `i`.
   template <class Words, unsigned Bits, unsigned Buffer>
   [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
-    return draw_from<Bits, Buffer>(hash<Words>(i));
+    return draw_from<Words, Bits, Buffer>(hash<Words>(i));
   }
 
  private:
   static constexpr std::uint32_t stride = 0x9e37'79b9U;
 
   SHARDSTEP_INLINE constexpr rounding_key(std::uint64_t key, std::uint64_t first_index)
-      : start_(static_cast<std::uint32_t>(key + first_index * stride)),
+      : start_(static_cast<std::uint32_t>(2 * key + first_index * stride)),
         salt_(static_cast<std::uint32_t>(key >> 32U)) {}
+
+  /// It is odd where the index in the tensor is, since the stride is odd and the key is doubled.
+  [[nodiscard]] SHARDSTEP_INLINE std::uint32_t counter(std::size_t i) const {
+    return start_ + static_cast<std::uint32_t>(i) * stride;
+  }
+
+  template <class Words>
+  [[nodiscard]] SHARDSTEP_INLINE Words mixed(Words x) const {
+    x = (x ^ (x >> 16U)) * 0x7feb'352dU;
+    return x ^ (x >> 15U) ^ salt_;
+  }
 
   std::uint32_t start_;
   std::uint32_t salt_;
@@ -80,12 +125,13 @@ class rounding_key {
 /// A `rounding_key`'s hashes of some elements, for a kernel that visits them more than once.
 template <class Lane, std::size_t Size>
 struct saved_hashes {
+  rounding_key key;
   std::size_t first;
-  typename Lane::bits_type hashes[Size / Lane::width];
+  decltype(rounding_key{}.hash<typename Lane::bits_type>(0)) hashes[Size / Lane::width];
 
   template <class Words, unsigned Bits, unsigned Buffer>
   [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
-    return draw_from<Bits, Buffer>(hashes[(i - first) / Lane::width]);
+    return key.draw_from<Words, Bits, Buffer>(hashes[(i - first) / Lane::width]);
   }
 };
 
@@ -97,16 +143,44 @@ struct to_nearest {
   }
 };
 
+/// Whether every value is below 2 in magnitude, as nearly all weights and moments are. Such values
+/// are far from overflow, and it takes only an `or` of their bits to tell.
+template <class Words>
+SHARDSTEP_INLINE bool all_below_two(Words ored_bits) {
+  return !ored_bits.any(0x4000'0000U);
+}
+
+/// Borrows a key, for values that are `all_below_two`. They round the same without the guards.
+template <class Key>
+struct unguarded {
+  const Key& key;
+
+  template <class Words, unsigned Bits, unsigned Buffer>
+  [[nodiscard]] SHARDSTEP_INLINE Words draw(std::size_t i) const {
+    return key.template draw<Words, Bits, Buffer>(i);
+  }
+};
+
+template <class Key>
+inline constexpr bool needs_guards = true;
+template <class Key>
+inline constexpr bool needs_guards<unguarded<Key>> = false;
+
 /// The bits of `value` plus noise, so that cutting off the lowest `Dropped` bits rounds it. No
 /// noise is added from `largest` up, infinity and NaN included, where a carry would overflow or
 /// reach the sign. A NaN survives the cut, because arithmetic sets the highest bit of its fraction.
 template <unsigned Dropped, unsigned Buffer, class Lane, class Key>
 SHARDSTEP_INLINE auto dithered_bits(Lane value, const Key& key, std::size_t i,
-                                    float largest = largest_float) {
+                                    [[maybe_unused]] float largest = largest_float) {
   using bits_type = typename Lane::bits_type;
   const bits_type bits = value.bits();
-  return bits + if_below(bits & float_magnitude_mask, bits_of(largest) >> Dropped << Dropped,
-                         key.template draw<bits_type, Dropped, Buffer>(i), 0U);
+  const bits_type noise = key.template draw<bits_type, Dropped, Buffer>(i);
+  if constexpr (needs_guards<Key>) {
+    return bits +
+           if_below(bits & float_magnitude_mask, bits_of(largest) >> Dropped << Dropped, noise, 0U);
+  } else {
+    return bits + noise;
+  }
 }
 
 /// Stores the elements from `i` of an array, at random if they must be rounded.

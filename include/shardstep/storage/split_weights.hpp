@@ -91,8 +91,10 @@ struct weight_access<split_weights<Remainder>> {
       bits = dithered_bits<dropped, weights_buffer>(weight, key, i);
     }
     // A NaN loses its lower half, which could carry it into the sign and leave a zero.
-    bits = if_below(weight.bits() & float_magnitude_mask, float_infinity_bits, bits,
-                    bits & 0xffff'0000U);
+    if constexpr (needs_guards<Key>) {
+      bits = if_below(weight.bits() & float_magnitude_mask, float_infinity_bits, bits,
+                      bits & 0xffff'0000U);
+    }
     ((bits + 0x8000U) >> 16U).template store<std::uint16_t>(working + i);
     ((bits & 0xffffU) >> dropped).template store<low_type>(remainder + i);
   }

@@ -44,8 +44,8 @@ struct state_access {
     return flushed(Lane::load(arrays[State] + i));
   }
 
-  template <std::size_t State, class Lane>
-  SHARDSTEP_INLINE void store(std::size_t i, Lane state, rounding_key key) const {
+  template <std::size_t State, class Lane, class Key>
+  SHARDSTEP_INLINE void store(std::size_t i, Lane state, const Key& key) const {
     store_rounded<first_state_buffer + State>(arrays[State], i, state, key);
   }
 

@@ -13,11 +13,20 @@
 #include <vector>
 
 #include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/storage/rounding.hpp>
 #include <shardstep/zero/detail/engine/checkpoint_access.hpp>
 
 namespace shardstep::detail {
 
 inline constexpr const char* precision_setting = "precision";
+
+inline constexpr const char* stream_setting = "random_stream";
+
+inline bool rounds_at_random(const storage_formats& formats) {
+  return formats.master == format::remainder8 ||
+         (formats.master == format::none && formats.working != format::fp32) ||
+         (formats.state != format::fp32 && formats.bytes.state_count > 0);
+}
 
 inline std::string describe_scaling(const loss_scaling& scaling) {
   // A dynamic scale goes on from the saved one, so its initial value has no say.
@@ -41,6 +50,9 @@ inline by_name<std::string> settings_of(const checkpoint_access& state) {
        concat(format_name(formats.working), " (weights kept in ", state.exact_weights_type(),
               ", gradients in ", format_name(formats.gradient), ", states in ",
               format_name(formats.state), ")")}};
+  if (rounds_at_random(formats)) {
+    all[stream_setting] = concat(rounding_stream);
+  }
   for (setting& field : state.optimizer.rule().summary().own_fields) {
     all.insert(std::move(field));
   }
@@ -79,6 +91,16 @@ class settings_comparison {
       if (then != saved.settings.end() && (name != precision_setting || !told_of_precision)) {
         compare(name, then->second, now);
       }
+    }
+    // A checkpoint that names no stream had the first, if its types show that it needed one.
+    const bool was_rounded =
+        saved.weights_type != element_name<float> || saved.states_type != element_name<float>;
+    if (was_rounded && rounds_at_random(state.optimizer.formats()) &&
+        !saved.settings.contains(stream_setting)) {
+      warnings.push_back(
+          concat(start_,
+                 "was saved by a release that rounded with another random stream; "
+                 "training goes on as well, but not with the bits of an unbroken run"));
     }
     if (saved.initial_lr) {
       compare_factors(state.model(), saved);
