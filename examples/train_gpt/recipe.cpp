@@ -95,17 +95,6 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
   return chosen;
 }
 
-/// By default the optimizer has room to prefetch its largest unit. A real vocabulary makes the
-/// outer unit several blocks large, so then only blocks are prefetched.
-std::optional<std::size_t> prefetch_bytes(const gpt_config& model, ss::precision_id precision) {
-  const std::size_t block = describe_block(model, 0).size();
-  if (describe_outer(model).size() < 2 * block) {
-    return std::nullopt;
-  }
-  const std::size_t weight_bytes = ss::parameter_bytes::of(precision, 0).weight;
-  return (block + (block / 2)) * weight_bytes;  // Room for one with its padding, but not for two.
-}
-
 }  // namespace
 
 recipe choose_recipe(const settings& run) {
@@ -113,9 +102,7 @@ recipe choose_recipe(const settings& run) {
   recipe chosen = run.config.empty() ? flags : recipe_of_file(run, flags);
   ss::zero_options& options = chosen.options;
   options.overlap = options.overlap && !run.no_overlap;
-  if (!options.prefetch_bytes) {
-    options.prefetch_bytes = prefetch_bytes(run.model, chosen.precision);
-  }
+  options.share_memory = !run.no_shared_memory;
   return chosen;
 }
 

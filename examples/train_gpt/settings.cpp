@@ -40,6 +40,8 @@ std::vector<cli::flag> flags_of(settings& run) {
        "how long a rank waits for the others"},
       {"--no-overlap", cli::present(run.no_overlap),
        "do without the thread and buffers for overlap"},
+      {"--no-shared-memory", cli::present(run.no_shared_memory),
+       "copy between ranks, even on one host"},
       {"--offload", cli::one_of(run.offload, {"none", "nvme"}),
        "keep the states in files, and at stage 3 everything"},
       {"--offload-dir", cli::folder_name(run.offload_dir), "the folder for those files"},

@@ -34,6 +34,7 @@ struct settings {
   std::optional<double> lr;  ///< Empty for the usual rate, until `with_recipe`.
   double timeout = 600;      ///< In seconds.
   bool no_overlap = false;
+  bool no_shared_memory = false;
   std::string offload = "none";
   std::string offload_dir = ".";
   std::optional<std::size_t> memory_budget;

@@ -51,6 +51,7 @@ class sharded_gpt {
   [[nodiscard]] std::size_t parameters() const { return units_.layout.parameters(); }
   [[nodiscard]] ss::memory_plan memory() const { return optimizer_.memory(); }
   [[nodiscard]] std::string file_io() const { return optimizer_.file_io(); }
+  [[nodiscard]] std::string exchange() const { return optimizer_.exchange(); }
   [[nodiscard]] ss::traffic_counters traffic() const { return optimizer_.traffic(); }
 
  private:

@@ -96,6 +96,9 @@ void describe_run(std::ostream& out, const settings& run, const corpus& data,
       << format_bytes(memory.weights) << ", gradients " << format_bytes(memory.gradients)
       << ", states " << format_bytes(memory.states) << ", buffers " << format_bytes(memory.buffers)
       << '\n';
+  if (run.ranks > 1) {
+    out << "exchange   " << model.exchange() << '\n';
+  }
   if (!run.config.empty()) {
     out << "config     " << run.config << ": batch " << run.batch << ", accumulate "
         << run.accumulate << '\n';

@@ -117,11 +117,11 @@ TEST_CASE("an iteration allocates nothing, and moves 4 bytes a parameter if offl
     std::size_t down;
     std::size_t up;
   };
-  // Offloaded weights go up for each pass, and not in the step. Unit "b" stays between the two.
-  for (const traffic& expected :
-       {traffic{offload::none, 0, 0},
-        {offload::states, 2 * parameters, 2 * parameters},
-        {offload::weights, 2 * parameters, 2 * (2 * parameters - 3 * chunk)}}) {
+  // Offloaded weights go up when they are gathered. These few units each have a buffer of their
+  // own, and so stay between the passes.
+  for (const traffic& expected : {traffic{offload::none, 0, 0},
+                                  {offload::states, 2 * parameters, 2 * parameters},
+                                  {offload::weights, 2 * parameters, 2 * parameters}}) {
     CAPTURE(expected.what);
     check_with(counted_job(3, expected.what), [&](trainer& self) {
       stand_in::reset();

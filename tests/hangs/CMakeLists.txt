@@ -2,7 +2,7 @@
 shardstep_add_test_library(shardstep_test_on_threads OBJECT
   SOURCES on_threads.cpp LIBRARIES shardstep_test_contract)
 shardstep_add_test_library(shardstep_test_hangs OBJECT
-  SOURCES disagreement_test.cpp fault_injection_test.cpp
+  SOURCES disagreement_test.cpp fault_injection_test.cpp sharing_test.cpp
   LIBRARIES shardstep_test_contract shardstep_test_zero)
 shardstep_add_test(hang_test LIBRARIES shardstep_test_hangs shardstep_test_on_threads)
 

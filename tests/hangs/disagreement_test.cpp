@@ -30,8 +30,10 @@ ss::layout twins(const ss::tensor_spec& second = {.name = "r", .shape = {30, 40}
   return model;
 }
 
+/// In each exchange in turn.
 job twin_job(int stage) {
   job run = job_at(stage, 3, ss::precision_id::mixed_bf16);
+  run.how.options.share_memory = GENERATE(true, false);
   run.how.layout = twins();
   return run;
 }
@@ -175,8 +177,9 @@ TEST_CASE("ranks that gather or reduce differently are told by the step, and nev
 }
 
 TEST_CASE("a difference is found among thousands of calls that move nothing") {
+  const job run = twin_job(0);
   const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
-    const trainer self(twin_job(0), ranks);
+    const trainer self(run, ranks);
     return error_of([&] {
       for (int call = 0; call < 5000; ++call) {
         self->gather(call == 3000 && ranks.rank() == odd_rank ? right : left);
@@ -187,8 +190,9 @@ TEST_CASE("a difference is found among thousands of calls that move nothing") {
 }
 
 TEST_CASE("a collective of the caller's own that meets a gather is an error at once") {
+  const job run = twin_job(3);
   const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
-    const trainer self(twin_job(3), ranks);
+    const trainer self(run, ranks);
     return error_of([&] {
       ranks.rank() == odd_rank ? (void)ss::gather_values(ranks, std::array<double, 7>{})
                                : (void)self->gather(left);
@@ -229,6 +233,7 @@ TEST_CASE("ranks built differently get an error at construction that names the d
       {{"loss scale 8"}, [](setup& how) { how.options.loss_scale = ss::loss_scaling::fixed(8); }},
       {{"max_gathered_units = 1"}, [](setup& how) { how.options.max_gathered_units = 1; }},
       {{"max_open_gradients = 1"}, [](setup& how) { how.options.max_open_gradients = 1; }},
+      {{"share_memory off"}, [](setup& how) { how.options.share_memory = false; }},
       {{"overlap off"}, [](setup& how) { how.options.overlap = false; }},
       {{"prefetch_bytes = 7"}, [](setup& how) { how.options.prefetch_bytes = 7; }},
       {{"resident_total = 5"}, [](setup& how) { how.options.buckets.resident_total = 5; }},
@@ -236,7 +241,8 @@ TEST_CASE("ranks built differently get an error at construction that names the d
   for (const auto& entry : changes) {
     CAPTURE(entry.first);
     const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
-      setup how = twin_job(3).how;
+      setup how = job_at(3, 3, ss::precision_id::mixed_bf16).how;
+      how.layout = twins();
       if (ranks.rank() == odd_rank) {
         entry.second(how);
       }
@@ -286,8 +292,9 @@ TEST_CASE("a rank that throws with handles open is named") {
 
 TEST_CASE(
     "an exception does not wait out the timeout for a transfer that a stalled rank holds up") {
+  const job run = twin_job(2);
   const auto work = [&](ss::communicator_ref ranks, const std::function<void()>& stall) {
-    trainer self(twin_job(2), ranks);
+    trainer self(run, ranks);
     if (ranks.rank() == 1) {
       stall();
       return error_of([&] { self.iterate(); });

@@ -65,6 +65,7 @@ plot random_plot(unsigned seed) {
   made.kind = seed % 25 == 0 ? fault::stalls : static_cast<fault>(below(7));
   made.culprit = below(made.run.ranks);
   made.call = below(iterations * calls_per_iteration);
+  made.run.how.options.share_memory = below(2) == 0;
   return made;
 }
 

@@ -1,4 +1,5 @@
-// faulty_job threads|mpi|own-mpi FAULT: a job whose last rank goes wrong. jobs.sh checks its end.
+// faulty_job threads|mpi|own-mpi FAULT [copying]: a job whose last rank goes wrong. jobs.sh checks
+// its end.
 
 #include <chrono>
 #include <csignal>
@@ -72,7 +73,7 @@ bool forks(int expected) {
   return child == 0;
 }
 
-void work(const std::string& fault, ss::communicator_ref ranks) {
+void work(const std::string& fault, ss::communicator_ref ranks, bool in_place = true) {
   const auto is_mine = [&](const char* name) {
     return fault == name && ranks.rank() == ranks.size() - 1;
   };
@@ -81,7 +82,14 @@ void work(const std::string& fault, ss::communicator_ref ranks) {
   }
   test::job run = test::job_at(3, ranks.size());
   run.how.options.overlap = fault != "no-overlap" && fault != "aborts-from-a-thread";
+  run.how.options.share_memory = in_place;
+  if (fault == "needs-much") {
+    run.how.layout.add_unit("large", {{.name = "large", .shape = {1U << 21U}}});
+  }
   test::trainer self(run, ranks);
+  if (ranks.rank() == 0) {
+    std::cerr << "exchange: " + self->exchange() + "\n";
+  }
   self.iterate();
   self.backward(self.unit("head"));
   if (fault == "suspended") {
@@ -137,7 +145,9 @@ int main(int argc, char** argv) try {
   const std::string& fault = words.at(2);
   const bool waits = fault == "suspended" || (fault.starts_with("st") && fault != "strays");
   const std::chrono::seconds timeout = waits ? 2s : 1h;
-  const auto as_rank = [&](ss::communicator_ref ranks) { work(fault, ranks); };
+  const auto as_rank = [&](ss::communicator_ref ranks) {
+    work(fault, ranks, words.back() != "copying");
+  };
 #ifdef SHARDSTEP_TEST_MPI
   if (words[1] == "own-mpi") {
     return with_own_mpi(fault, timeout);

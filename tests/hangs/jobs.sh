@@ -24,13 +24,29 @@ late='rank 2 did not join all_gather within 2 s.*\(rank [01] was (gathering|redu
 
 ends well '' "${job[@]}" none
 ends well '' "${job[@]}" suspended
-ends well 'cannot be used after fork' "${job[@]}" forks
+ends well 'exchange: in place.*cannot be used after fork' "${job[@]}" forks
 ends badly 'a bad batch' "${job[@]}" throws
 ends badly 'rank 2 has already finished.*was gathering' "${job[@]}" returns
 ends badly 'rank 2 is gathering embedding while rank 0 is gathering block' "${job[@]}" strays
 ends badly "$late" "${job[@]}" stalls
+ends badly "exchange: copying.*$late" "${job[@]}" stalls copying
 ends badly 'rank 2 did not join' "${job[@]}" stalls-and-others-return
 [[ $transport != threads ]] || exit 0
+
+# A job has a /dev/shm of its own here, so nothing else fills it or leaves files in it. MPI keeps its
+# own in memory over TCP.
+if [[ $transport == tcp ]]; then
+  # shellcheck disable=SC2016 # the inner shell expands these
+  with_shm=(unshare --mount bash -c 'mount -t tmpfs -o "size=$0" none /dev/shm || exit
+    "$@" && echo ended well; echo "left: $(ls -A /dev/shm) $(df --output=used /dev/shm | xargs)"')
+  if "${with_shm[@]}" 1m true &>/dev/null; then
+    ends well 'will copy.*raise --shm-size.*ended well' "${with_shm[@]}" 64m "${job[@]}" needs-much
+    ends well 'exchange: in place.*ended well' "${with_shm[@]}" 256m "${job[@]}" needs-much
+    ends well 'exchange: in place.*left:  Used 0' "${with_shm[@]}" 256m "${job[@]}" is-killed
+  else
+    say "skipped: a small /dev/shm, because a mount namespace cannot be made here"
+  fi
+fi
 
 # A signal stops the second thread too, wherever it is.
 stopped='rank 2 (stopped in the middle of|did not join) all_[a-z_]+ (for|within) 2 s'

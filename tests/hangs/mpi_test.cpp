@@ -4,9 +4,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <fstream>
 #include <span>
 #include <string>
 #include <vector>
+
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "hangs/on_mpi.hpp"
 #include "hangs/ranks.hpp"
@@ -39,6 +43,7 @@ TEST_CASE("MPI gives the bits of thread ranks") {
   run.how.options.max_grad_norm = 1;
   run.how.options.max_micro_batches = choice == 1 ? 2 : 1;
   run.how.options.overlap = choice != 2;
+  run.how.options.share_memory = GENERATE(true, false);
   run.how.options.buckets = {.largest_resident_unit = 1536, .update_wave = 1};
   run.micro_batches = {run.how.options.max_micro_batches, 1, 1};
   CAPTURE(name_of(run));
@@ -47,6 +52,48 @@ TEST_CASE("MPI gives the bits of thread ranks") {
     return difference(trainer(run, ranks).finish(), expected);
   });
   CHECK(differences == std::vector(differences.size(), std::string{none}));
+}
+
+TEST_CASE("processes copy if one of them may not have a file of the size that sharing takes") {
+  const job run = job_at(3, 3);
+  const outcome expected = train(run);
+  const int limited = GENERATE(0, 2);
+  const auto results = launch_mpi(3, {}, [&](ss::communicator_ref ranks, const auto&) {
+    rlimit usual{};
+    getrlimit(RLIMIT_FSIZE, &usual);
+    const rlimit low{ranks.rank() == limited ? 8192 : usual.rlim_cur, usual.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &low);
+    trainer self(run, ranks);
+    setrlimit(RLIMIT_FSIZE, &usual);
+    return self->exchange() + "; " + difference(self.finish(), expected);
+  });
+  for (const std::string& result : results) {
+    CHECK_THAT(result, contains("copying, because") && contains("(ulimit -f); none"));
+  }
+}
+
+TEST_CASE("processes copy if one of them has the address space only for that") {
+  job run = job_at(1, 3);
+  run.how.layout.add_unit("large", {{.name = "large", .shape = {1U << 23U}}});
+  run.how.options.overlap = false;  // A second thread would take address space of its own.
+  // Copying maps 85 MiB, and sharing 149 MiB.
+  const auto results = launch_mpi(3, {}, [&](ss::communicator_ref ranks, const auto&) {
+    rlim_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    rlimit usual{};
+    getrlimit(RLIMIT_AS, &usual);
+    const rlimit low{(pages * static_cast<rlim_t>(sysconf(_SC_PAGESIZE))) + (140U << 20U),
+                     usual.rlim_max};
+    setrlimit(RLIMIT_AS, ranks.rank() == 1 ? &low : &usual);
+    std::string exchange;
+    const std::string error =
+        error_of([&] { exchange = make_optimizer(run.how, ranks)->exchange(); });
+    setrlimit(RLIMIT_AS, &usual);
+    return exchange + error;
+  });
+  for (const std::string& result : results) {
+    CHECK_THAT(result, contains("copying, because") && contains("ulimit -v"));
+  }
 }
 
 TEST_CASE("the caller's own messages never meet the communicator's") {

@@ -110,6 +110,7 @@ TEST_CASE("a save that could not be loaded is refused, and the last checkpoint s
   job run = two_tensors(ss::precision_id::mixed_fp16);
   run.how.rule = ss::lion{.lr = 100};
   run.gradient = [](const site& /*at*/) { return -1.0F; };
+  run.how.options.loss_scale = ss::loss_scaling::fixed(1);
   alone here(run);
   here.self->write(here.self.tensor("w"), 599, std::array{65500.0F});
   const std::string good = save(*here, here.folder, 1);

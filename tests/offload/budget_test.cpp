@@ -23,7 +23,7 @@ namespace {
 
 /// Two ranks at stage 1, of which each needs about `bytes`.
 job job_needing(std::size_t bytes) {
-  job run = job_at(1, 2, ss::precision_id::mixed_bf16);
+  job run = copying(job_at(1, 2, ss::precision_id::mixed_bf16));
   run.how.layout = {};
   for (const std::string name : {"a", "b", "c", "d", "e", "f", "g", "h", "i", "j"}) {
     run.how.layout.add_unit(name, {{.name = name, .shape = {bytes / 100}}});
@@ -100,7 +100,7 @@ TEST_CASE("the address-space limit counts what the process has mapped already") 
 
 TEST_CASE("files that do not fit their folder are refused with its name and size") {
   const scratch_folder folder;
-  job run = job_at(3, 2, ss::precision_id::mixed_bf16);
+  job run = copying(job_at(3, 2, ss::precision_id::mixed_bf16));
   run.how.layout = {};
   for (std::size_t unit = 0; unit < 20'000; ++unit) {
     const std::size_t size = std::filesystem::space(folder.path()).capacity / 100'000;
@@ -117,7 +117,7 @@ TEST_CASE("a shared-memory folder works, and its files count against the budget"
     return;
   }
   const scratch_folder folder("/dev/shm");
-  job run = job_at(2, 2);
+  job run = copying(job_at(2, 2));
   const outcome expected = train(run);
   run.how.options.offload = ss::offload_options::to(ss::tier::disk, ss::zero<2>{}, folder.path());
   CHECK(difference(train(run), expected) == none);

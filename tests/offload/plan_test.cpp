@@ -60,7 +60,7 @@ std::string problem_of(const ss::layout& model, const ss::job_shape& job,
 TEST_CASE("an optimizer takes exactly its plan, at construction") {
   const auto seed = GENERATE(range(0U, 120U));
   const scratch_folder folder;
-  const job run = varied_job(seed, folder.path());
+  const job run = copying(varied_job(seed, folder.path()));
   CAPTURE(seed, name_of(run));
   const ss::memory_plan plan = ss::plan_memory(run.how.layout, shape_of(run));
   const auto flaws = on_ranks(run.ranks, [&](ss::communicator_ref ranks) {
@@ -97,6 +97,21 @@ TEST_CASE("the plan reproduces the ZeRO paper's table") {
                  WithinRel(paper.gigabytes.at(static_cast<std::size_t>(stage)), 0.003));
     }
   }
+}
+
+TEST_CASE("one large embedding does not set the size of every buffer") {
+  // SmolLM2-135M.
+  constexpr std::size_t embedding = std::size_t{49'152} * 576;
+  constexpr std::size_t layer = 3'540'992;  // With its padding on 8 ranks.
+  ss::layout model = equal_blocks(30, layer);
+  model.add_unit("embedding", {{.name = "embedding", .shape = {embedding}}});
+  const auto plan = [&](int stage, int ranks) {
+    return ss::plan_memory(model, {.stage = ss::zero_stage{stage}, .ranks = ranks}).host;
+  };
+  CHECK(plan(1, 2).total() > plan(2, 2).total());
+  CHECK(plan(2, 2).total() > plan(3, 2).total());
+  // For weights and for gradients: the embedding and three layers. Then the receive buffer.
+  CHECK(plan(3, 8).buffers == (2 * sizeof(ss::bf16) * (embedding + 3 * layer)) + (4U << 20U));
 }
 
 TEST_CASE("a job fits to the byte, reserves and sharing ranks included") {

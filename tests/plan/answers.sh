@@ -43,6 +43,14 @@ holds 0 '.tiers.host.weights / 1e9 | round == 4' --parameters 1B --precision fp3
 # Advice that other advice covers is left out.
 holds 1 '.problem | endswith("It would fit at ZeRO stage 1")' --parameters 1B --ranks 8 --zero 0 --host-memory 60GB
 
+# The ranks of one host keep one copy of the weights, unless they are told to copy.
+four=(--parameters 1B --ranks 4 --zero 2 --host-memory 1TB)
+holds 0 '(.tiers.host.weights / 1e8 | round) == 5 and .shared_bytes > 2e9' "${four[@]}"
+says 0 'in /dev/shm' "${four[@]}"
+for flags in --no-shared-memory --ranks-per-host=2; do
+  holds 0 '(.tiers.host.weights / 1e8 | round) == 20 and .shared_bytes == 0' "${four[@]}" "$flags"
+done
+
 # Numbers are decimal, and the last of a repeated flag counts.
 holds 0 '.ranks == 10' --parameters 1M --ranks 3 --ranks=010 --host-memory 1TB
 

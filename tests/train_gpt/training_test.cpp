@@ -155,17 +155,24 @@ TEST_CASE("the log has a record for each step and one for the run", "[train_gpt]
   CHECK(run.hash().size() == 18);
 }
 
-TEST_CASE("each stage plans less memory than the one before", "[train_gpt]") {
+TEST_CASE("each stage plans less memory than the one before, and sharing less again",
+          "[train_gpt]") {
   const workspace here;
-  std::vector<double> planned;
+  const auto planned = [](const training_run& run) {
+    return std::stod(run.last.at("planned_bytes"));
+  };
+  double before = HUGE_VAL;
   for (const std::string stage : {"0", "1", "2", "3"}) {
-    const training_run run =
-        here.train("--steps 1 --layers 24 --width 24 --ranks 4 --zero " + stage);
-    planned.push_back(std::stod(run.last.at("planned_bytes")));
+    const std::string flags = "--steps 1 --layers 24 --width 24 --ranks 4 --zero " + stage;
+    const training_run copying = here.train(flags + " --no-shared-memory");
+    const training_run sharing = here.train(flags);
+    CHECK(planned(copying) < before);
+    CHECK(planned(sharing) < planned(copying));
+    CHECK(contains(copying.output, "exchange   copying, because share_memory is off"));
+    CHECK(contains(sharing.output, "exchange   in place"));
+    CHECK(sharing.hash() == copying.hash());
+    before = planned(copying);
   }
-  CHECK(planned[1] < planned[0]);
-  CHECK(planned[2] < planned[1]);
-  CHECK(planned[3] < planned[2]);
 }
 
 TEST_CASE("file offload gives the same hash, within a budget that memory alone exceeds",

@@ -65,8 +65,12 @@ ss::job_shape shape_of(const job& run) {
   const auto bytes = [&]<class Rule>(const Rule& /*rule*/) {
     return ss::parameter_bytes::of(run.how.precision, Rule::state_count);
   };
-  return {std::visit(bytes, run.how.rule), ss::zero_stage{run.how.stage}, run.ranks, false,
-          run.how.options};
+  return {std::visit(bytes, run.how.rule),
+          ss::zero_stage{run.how.stage},
+          run.ranks,
+          false,
+          run.how.options,
+          true};
 }
 
 std::string name_of(const job& run) {
@@ -74,7 +78,8 @@ std::string name_of(const job& run) {
   text << std::visit([]<class Rule>(const Rule&) { return Rule::name; }, run.how.rule) << " in "
        << ss::name_of(run.how.precision) << " at stage " << run.how.stage << " on " << run.ranks
        << " ranks of " << run.how.threads << " threads, with up to "
-       << run.how.options.max_micro_batches << " micro-batches";
+       << run.how.options.max_micro_batches << " micro-batches"
+       << (run.how.options.share_memory ? "" : ", copying");
   return text.str();
 }
 

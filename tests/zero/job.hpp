@@ -67,6 +67,12 @@ struct job {
 /// The default job at a stage.
 job job_at(int stage, int ranks, ss::precision_id precision = ss::precision_id::fp32);
 
+/// The same job with the exchange that copies.
+inline job copying(job run) {
+  run.how.options.share_memory = false;
+  return run;
+}
+
 /// What `plan_memory` takes.
 ss::job_shape shape_of(const job& run);
 

@@ -80,6 +80,7 @@ class adapter final : public optimizer {
   [[nodiscard]] std::int64_t step_count() const override { return real_.step_count(); }
   [[nodiscard]] ss::memory_plan memory() const override { return real_.memory(); }
   [[nodiscard]] std::string file_io() const override { return real_.file_io(); }
+  [[nodiscard]] std::string exchange() const override { return real_.exchange(); }
   [[nodiscard]] ss::traffic_counters traffic() const override { return real_.traffic(); }
   [[nodiscard]] const ss::partition& partition() const override { return real_.partition(); }
   [[nodiscard]] int threads() const override { return real_.device().thread_count(); }

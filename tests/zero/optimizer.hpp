@@ -75,6 +75,7 @@ class optimizer : public savable {
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
   [[nodiscard]] virtual ss::memory_plan memory() const = 0;
   [[nodiscard]] virtual std::string file_io() const = 0;
+  [[nodiscard]] virtual std::string exchange() const = 0;
   [[nodiscard]] virtual ss::traffic_counters traffic() const = 0;
   [[nodiscard]] virtual const ss::partition& partition() const = 0;
   [[nodiscard]] virtual int threads() const = 0;

@@ -23,7 +23,8 @@ constexpr std::size_t work_for_a_thread = std::size_t{1} << 15U;
 constexpr std::size_t work_for_a_thread = std::size_t{1} << 18U;
 #endif
 
-/// Every stage follows the reference, and without accumulation gives the bits of stage 0.
+/// Every stage follows the reference, has the same bits in both exchanges, and without accumulation
+/// has those of stage 0.
 void check_every_stage(job run) {
   const unsharded reference(run);
   outcome first;
@@ -32,6 +33,7 @@ void check_every_stage(job run) {
     CAPTURE(name_of(run));
     const outcome result = train(run);
     CHECK(reference.difference_of(result) == none);
+    CHECK(difference(train(copying(run)), result) == none);
     if (stage == 0) {
       first = result;
     } else if (run.how.options.max_micro_batches == 1) {
@@ -160,7 +162,7 @@ TEST_CASE("thread ranks divide an automatic thread count, and keep an explicit o
 }
 
 TEST_CASE("a reduce buffer smaller than a unit does not change the bits") {
-  job run = job_at(GENERATE(0, 1, 2, 3), GENERATE(2, 3), ss::precision_id::mixed_bf16);
+  job run = copying(job_at(GENERATE(0, 1, 2, 3), GENERATE(2, 3), ss::precision_id::mixed_bf16));
   run.how.options.max_micro_batches = GENERATE(1, 2);
   run.micro_batches = {run.how.options.max_micro_batches, 1};
   const outcome expected = train(run);

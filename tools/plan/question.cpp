@@ -27,6 +27,8 @@ std::vector<cli::flag> flags_of(question& q) {
       {"--states-only", cli::present(q.states_only), "offload only the states, even at stage 3"},
       {"--offload-dir", cli::folder_name(q.offload_dir), "the folder for nvme"},
       {"--no-overlap", cli::present(q.no_overlap), "leave out the buffers for overlap"},
+      {"--no-shared-memory", cli::present(q.no_shared_memory),
+       "plan for CPU ranks that copy, even on one host"},
       {"--device", cli::one_of(q.device, {"auto", "cpu", "cuda"}),
        "auto is cuda with --gpu-memory or --offload cpu"},
       {"--ranks-per-host", cli::whole_number(q.ranks_per_host, 1, 1 << 20),
@@ -159,6 +161,7 @@ scenario scenario_of(const question& asked, const gpu_survey& here) {
   const int usual = made.job.on_gpu ? 8 : 1;
   made.ranks_per_host = asked.ranks <= 8 ? asked.ranks : usual;
   made.ranks_per_host = asked.ranks_per_host != 0 ? asked.ranks_per_host : made.ranks_per_host;
+  made.job.one_host = made.ranks_per_host == asked.ranks;
   made.where = machine_of(asked, here, made.job, static_cast<std::size_t>(made.ranks_per_host));
   if (const std::size_t parameters = asked.parameters.value_or(0); parameters > 0) {
     // Whole blocks for each rank, so that an estimate brings no padding with it.

@@ -30,6 +30,7 @@ struct question {
   std::string offload_dir = ".";
   bool states_only = false;
   bool no_overlap = false;
+  bool no_shared_memory = false;
   std::string device = "auto";
   int ranks_per_host = 0;  ///< 0 for the default.
   std::optional<std::size_t> host_memory;

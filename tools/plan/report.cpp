@@ -30,6 +30,10 @@ std::size_t needed_under(const ss::memory_limit& limit, const answer& found) {
              : 0;
 }
 
+std::size_t shared_by_all(const scenario& asked, const ss::memory_plan& memory) {
+  return ss::detail::saturating_product(memory.shared, static_cast<std::size_t>(asked.job.ranks));
+}
+
 void print_cell(std::ostream& out, std::string_view text) { out << std::setw(12) << text; }
 void print_cell(std::ostream& out, std::size_t bytes) {
   print_cell(out, bytes == 0 ? "-" : ss::format_bytes(bytes));
@@ -53,6 +57,11 @@ void print_plan(std::ostream& out, const scenario& asked, const ss::memory_plan&
     }
   }
   out << '\n';
+  if (memory.shared > 0) {
+    out << "\nThe ranks share " << ss::format_bytes(shared_by_all(asked, memory))
+        << " of their total. MPI processes need that much in /dev/shm;\n"
+           "without it they copy, as --no-shared-memory plans.\n";
+  }
 }
 
 std::string json_string(std::string_view text) {
@@ -151,6 +160,7 @@ void print_json(std::ostream& out, const answer& found) {
     field("ranks_per_host", asked.ranks_per_host);
     field("model_state_bytes", found.memory->model_state_bytes());
     field("planned_bytes", found.memory->in_memory().total());
+    field("shared_bytes", shared_by_all(asked, *found.memory));
     field("tiers", json_plan(*found.memory));
     field("fits", found.problem ? "false" : "true");
     field("problem", found.problem ? json_string(*found.problem) : "null");

@@ -63,6 +63,7 @@ ss::deepspeed::config settings_of(const question& asked) {
   }
   ss::zero_options& options = settings.options;
   options.overlap = options.overlap && !asked.no_overlap;
+  options.share_memory = !asked.no_shared_memory;
   if (asked.states_only) {
     options.offload.weights = options.offload.gradients = ss::tier::device;
   }

@@ -61,6 +61,9 @@ class communicator_ref {
     if constexpr (requires { meeting_place_of(ranks); }) {
       meeting_place_ = &meeting_place_of(ranks);
     }
+    if constexpr (requires { mpi_session_of(ranks); }) {
+      is_mpi_ = true;
+    }
     if constexpr (requires { serial_worker_of(ranks); }) {
       worker_ = &serial_worker_of(ranks);
     }
@@ -78,12 +81,16 @@ class communicator_ref {
   }
   void broadcast(output bytes, int root) const { calls_->broadcast(target_, bytes, root); }
 
-  // The four friends below are for the library's own use.
+  // The friends below are for the library's own use.
 
   /// The communicator's collectives on GPU memory, or null. Only NCCL has them.
   friend detail::device_transport* transport_of(communicator_ref ranks) { return ranks.transport_; }
   /// Where the ranks meet if they are threads, or null. Such ranks can share GPU memory directly.
   friend detail::rendezvous* threads_of(communicator_ref ranks) { return ranks.meeting_place_; }
+  /// Whether the ranks can map each other's memory if they are on one host: threads and MPI can.
+  friend bool can_share_memory(communicator_ref ranks) {
+    return ranks.is_mpi_ || ranks.meeting_place_ != nullptr;
+  }
   /// The second thread on which transfers overlap with the caller's work, or null if there is none.
   friend detail::serial_worker* worker_of(communicator_ref ranks) { return ranks.worker_; }
   /// Calls the communicator's `abort` if it has one, and otherwise does nothing.
@@ -124,6 +131,7 @@ class communicator_ref {
   int rank_;
   int size_;
   int ranks_in_process_ = 1;
+  bool is_mpi_ = false;
   detail::device_transport* transport_ = nullptr;
   detail::rendezvous* meeting_place_ = nullptr;
   detail::serial_worker* worker_ = nullptr;

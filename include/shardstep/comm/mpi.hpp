@@ -68,6 +68,7 @@ class mpi_communicator {
  private:
   friend void detail::run_on_mpi(detail::function_ref<void(mpi_communicator&)> work,
                                  mpi_options options);
+  friend detail::mpi_session& mpi_session_of(mpi_communicator& ranks) { return *ranks.session_; }
   friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) { return *ranks.worker_; }
 
   std::shared_ptr<detail::mpi_session> session_;

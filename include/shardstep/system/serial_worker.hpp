@@ -84,6 +84,11 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     runnable_.notify_one();
   }
 
+  /// From within a task: whether the worker's own thread is running it.
+  [[nodiscard]] bool is_this_thread() const {
+    return std::this_thread::get_id() == thread_.get_id();
+  }
+
   /// The number of tasks posted so far. Pass it to `wait_for` later to wait for just those.
   [[nodiscard]] std::uint64_t posted() const {
     const std::scoped_lock lock(mutex_);

@@ -161,9 +161,10 @@ class any_optimizer {
   /// The updates made so far. Skipped steps do not count.
   [[nodiscard]] std::int64_t step_count() const { return engine_->control().steps; }
 
-  /// What this rank holds, how it reaches its files, and what it has sent.
+  /// What this rank holds, how it reaches its files and the other ranks, and what it has sent.
   [[nodiscard]] memory_plan memory() const { return engine_->memory(); }
   [[nodiscard]] std::string file_io() const { return engine_->file_io(); }
+  [[nodiscard]] std::string exchange() const { return engine_->exchange_in_use(); }
   [[nodiscard]] const traffic_counters& traffic() const { return engine_->traffic(); }
 
   /// The model, and which rank owns which of its elements.

@@ -23,7 +23,8 @@ struct bucket_options {
   std::size_t largest_resident_unit = std::size_t{1} << 15U;
   /// Small units beyond this total are sharded like any other.
   std::size_t resident_total = std::size_t{1} << 24U;
-  /// At stages 1 and 2, a rank updates about this much before it starts to send the new weights.
+  /// At stages 1 and 2, a rank updates about this much before it starts to send the new weights, if
+  /// it has to send them.
   std::size_t update_wave = std::size_t{1} << 22U;
 };
 
@@ -91,13 +92,17 @@ struct zero_options {
   std::size_t reduce_buffer_bytes = std::size_t{4} << 20U;
   /// Whether transfers run beside the caller's work and the update. It never changes a result.
   bool overlap = true;
-  /// Memory for units that are gathered before they are asked for. Unset: the largest unit's size.
+  /// Memory for units that are gathered before they are asked for. Unset: enough for one unit.
   std::optional<std::size_t> prefetch_bytes{};
   bucket_options buckets{};
   offload_options offload{};
   memory_budget budget{};
   /// A borrowed allocator for all that is kept in the device's memory; null takes the default.
   std::pmr::memory_resource* memory = nullptr;
+  /// Whether CPU ranks on one host keep one copy of the weights, and read each other's gradients in
+  /// place. It never changes a result. Turn it off where reading another NUMA node's memory costs
+  /// more than a copy. `exchange()` says what is in use.
+  bool share_memory = true;
 };
 
 /// All that decides a rank's memory, apart from the layout.
@@ -107,6 +112,8 @@ struct job_shape {
   int ranks = 1;
   bool on_gpu = false;
   zero_options options{};
+  /// Whether all ranks are threads or MPI processes on one host, and so can share memory.
+  bool one_host = false;
 };
 
 }  // namespace shardstep

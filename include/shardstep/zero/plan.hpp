@@ -8,8 +8,8 @@
 
 namespace shardstep {
 
-/// What each rank of an optimizer with these arguments will hold: its `memory()`. This is pure
-/// arithmetic, in time proportional to the number of tensors.
+/// What each rank of an optimizer with these arguments will hold: its `memory()`, given that
+/// `job.one_host` is right. This is pure arithmetic, in time proportional to the number of tensors.
 [[nodiscard]] memory_plan plan_memory(const layout& model, const job_shape& job);
 
 }  // namespace shardstep

@@ -37,6 +37,9 @@ struct memory_plan {
   /// Host memory that a GPU rank pins.
   memory_use pinned{};
   memory_use disk{};
+  /// How much of `host` the other ranks map too. Weights that they share count as an equal part for
+  /// each rank, so the ranks' plans add up to what their host holds.
+  std::size_t shared = 0;
 
   /// The sums without and with the files.
   [[nodiscard]] constexpr memory_use in_memory() const { return device + host + pinned; }
@@ -49,13 +52,15 @@ struct memory_plan {
 
   friend constexpr bool operator==(const memory_plan&, const memory_plan&) = default;
   friend constexpr memory_plan operator+(const memory_plan& a, const memory_plan& b) {
-    return {a.device + b.device, a.host + b.host, a.pinned + b.pinned, a.disk + b.disk};
+    return {a.device + b.device, a.host + b.host, a.pinned + b.pinned, a.disk + b.disk,
+            a.shared + b.shared};
   }
 };
 
 /// What one rank has asked of its communicator since construction. Subtract two for an interval.
 struct traffic_counters {
   /// Bytes sent to other ranks to gather weights, and to reduce gradients. As many were received.
+  /// Gradients that they read in place count as sent, and weights that they share do not.
   std::uint64_t weight_bytes = 0;
   std::uint64_t gradient_bytes = 0;
   /// The gathers and reductions that those bytes went in.

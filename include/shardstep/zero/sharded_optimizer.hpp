@@ -138,6 +138,10 @@ class sharded_optimizer final {
   /// How the update reaches its files, such as "io_uring, direct I/O"; empty if it has none.
   [[nodiscard]] std::string file_io() const { return engine_->file_io(); }
 
+  /// How weights and gradients pass between the ranks: "in place", or "copying, because" and the
+  /// reason. It is empty for a lone rank.
+  [[nodiscard]] std::string exchange() const { return engine_->exchange_in_use(); }
+
   /// What this rank has sent, and how long it has waited.
   [[nodiscard]] const traffic_counters& traffic() const { return engine_->traffic(); }
 

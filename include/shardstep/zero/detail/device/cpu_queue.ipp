@@ -100,6 +100,22 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
     copy(from, to);
   }
 
+  [[nodiscard]] squared_norm average_with_norm(const peer_average& task) override {
+    // A caller that runs this while it waits has no other use for its cores.
+    const bool is_beside_caller = this->worker_ != nullptr && this->worker_->is_this_thread();
+    return with_element(task.type, [&]<class T>(T /*element*/) {
+      const auto into = [&]<class To>(std::span<To> to) {
+        return backend<Cpu>::average_with_norm(
+            is_beside_caller ? this->transfer_ : this->compute_,
+            average_task<T, To>{
+                {task.from.data(), task.from.size()}, to.data(), task.add, task.streaming},
+            task.pieces);
+      };
+      return task.to.type == format::fp32 ? into(bytes_as<float>(task.to.bytes))
+                                          : into(bytes_as<T>(task.to.bytes));
+    });
+  }
+
   [[nodiscard]] squared_norm sum_squares(const any_span_list& arrays) override {
     synchronize();
     return std::visit(

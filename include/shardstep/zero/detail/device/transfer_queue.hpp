@@ -24,6 +24,19 @@ enum class stream : std::uint8_t { compute, transfer };
 
 using any_span_list = std::variant<span_list<float>, span_list<bf16>, span_list<fp16>>;
 
+/// The arguments of `average_with_norm`.
+struct peer_average {
+  /// The format of the arrays, and where each starts. They are as long as `to`.
+  format type;
+  std::span<const void* const> from;
+  any_span to;
+  bool add;
+  /// The elements to average. Those between them are padding.
+  const block_sequence& pieces;
+  /// Whether to write past the cache.
+  bool streaming;
+};
+
 /// Nothing orders the two streams but `wait`, so a store states every ordering that it relies on.
 class transfer_queue {
  public:
@@ -79,6 +92,11 @@ class transfer_queue {
   /// format or is fp32.
   virtual void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
                        any_span to, bool add) = 0;
+  /// As `average` on the transfer stream, for arrays anywhere in host memory. It returns the norm
+  /// of the result. Only the CPU has it.
+  [[nodiscard]] virtual squared_norm average_with_norm(const peer_average& /*task*/) {
+    fail("a GPU cannot read other ranks' gradients in place");
+  }
   /// Waits for the transfer stream, and then for the sum.
   [[nodiscard]] virtual squared_norm sum_squares(const any_span_list& arrays) = 0;
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// What the ranks establish before any of them allocates: that they have the same settings, and that
-// the job fits every one of them.
+// What the ranks establish before any of them allocates: that they have the same settings,
+// whether they can share memory, and that the job fits every one of them.
 
 #include <algorithm>
 #include <cstddef>
@@ -11,9 +11,11 @@
 #include <string>
 #include <vector>
 
+#include <shardstep/comm/detail/shared_memory.hpp>
 #include <shardstep/system/host.hpp>
 #include <shardstep/training/step_control.hpp>
 #include <shardstep/zero/detail/engine/setup.hpp>
+#include <shardstep/zero/detail/geometry/array_table.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
 #include <shardstep/zero/detail/lockstep/lockstep.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
@@ -53,6 +55,9 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
     text += concat(format_name(formats.gradient),
                    " gradients\nmax_open_gradients = ", options.max_open_gradients,
                    "\nreduce_buffer_bytes = ", options.reduce_buffer_bytes, "\n");
+  }
+  if (held == stores::all) {
+    text += concat("share_memory ", options.share_memory ? "on" : "off", "\n");
   }
   if (includes(held, stores::states)) {
     text += concat(formats.bytes.state_count, " states in ", format_name(formats.state), "\n");
@@ -144,6 +149,75 @@ inline void require_fit(lockstep& ranks, const layout& model, const job_shape& j
       fail<resource_error>(*problem);
     }
   });
+}
+
+/// Collective. Why these ranks would not expect to share memory; empty if they would.
+inline std::string reason_to_copy(lockstep& ranks, const job_shape& job) {
+  if (job.on_gpu || !job.options.share_memory) {
+    return job.on_gpu ? "the ranks are on GPUs" : "share_memory is off";
+  }
+  std::string reason;
+  ranks.communicate([&] {
+    reason = broadcast_first_nonempty(
+        ranks.ranks(),
+        can_share_memory(ranks.ranks()) ? "" : "the communicator is neither threads nor MPI");
+    if (reason.empty() && !on_one_host(ranks.ranks())) {
+      reason = "the ranks are on several hosts";
+    }
+  });
+  return reason;
+}
+
+/// Collective. The shared memory of ranks that could expect to have some, or the obstacle. Throws
+/// if the job fits with neither exchange.
+inline shared_memory try_to_share(lockstep& ranks, const partition& split, const job_shape& copying,
+                                  const device_ops& device) {
+  shared_memory shared;
+  ranks.communicate([&] {
+    shared.obstacle = broadcast_first_nonempty(
+        ranks.ranks(), copying.options.memory != nullptr ? "options.memory is set" : "");
+  });
+  if (!shared.obstacle.empty()) {
+    return shared;
+  }
+  job_shape sharing = copying;
+  sharing.one_host = true;
+  try {
+    require_fit(ranks, split.layout(), sharing, device);
+  } catch (const resource_error& too_large) {
+    // Sharing takes less memory than copying, but each process maps all of it.
+    try {
+      require_fit(ranks, split.layout(), copying, device);
+    } catch (const resource_error&) {
+      throw resource_error(too_large);
+    }
+    return {{}, "sharing takes more address space than a rank may have (ulimit -v)"};
+  }
+  const array_table table(split, sharing, stores::all);
+  ranks.communicate(
+      [&] { shared = share_memory(ranks.ranks(), table.shared_bytes, table.own_shared_parts()); });
+  return shared;
+}
+
+/// Collective. Chooses the exchange by setting `job.one_host`, and throws unless the job then fits.
+/// If ranks that could expect to share memory cannot, rank 0 says so.
+inline shared_memory admit(lockstep& ranks, const partition& split, job_shape& job,
+                           const device_ops& device) {
+  shared_memory shared{{}, job.ranks > 1 ? reason_to_copy(ranks, job) : ""};
+  if (job.ranks > 1 && shared.obstacle.empty()) {
+    shared = try_to_share(ranks, split, job, device);
+    job.one_host = shared.obstacle.empty();
+    if (!job.one_host && split.rank() == 0) {
+      print_line(
+          concat("shardstep: the ranks will copy their weights and gradients, which is slower "
+                 "than sharing memory, because ",
+                 shared.obstacle, ". To copy without this notice, set share_memory to false"));
+    }
+  }
+  if (!job.one_host) {
+    require_fit(ranks, split.layout(), job, device);
+  }
+  return shared;
 }
 
 }  // namespace shardstep::detail

@@ -100,6 +100,7 @@ class engine {
   [[nodiscard]] memory_plan memory() const { return memory_; }
   [[nodiscard]] const traffic_counters& traffic() const;
   [[nodiscard]] std::string file_io() const;
+  [[nodiscard]] const std::string& exchange_in_use() const { return exchange_; }
 
  private:
   friend class checkpoint_access;
@@ -122,7 +123,10 @@ class engine {
   run_history history_;
   partition split_;
   memory_plan memory_;
+  std::string exchange_;
   std::unique_ptr<lockstep> lockstep_;
+  /// The memory that all ranks map, if they do.
+  std::shared_ptr<std::byte> shared_;
   std::unique_ptr<weight_store> weights_;
   std::unique_ptr<gradient_store> gradients_;
   std::unique_ptr<state_store> states_;

@@ -269,14 +269,18 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
   check_offload_to_run(setup.options.offload, split_.stage());
-  const job_shape job{formats_.bytes, split_.stage(), split_.world_size(), setup.on_gpu(),
-                      setup.options};
+  job_shape job{formats_.bytes, split_.stage(), split_.world_size(), setup.on_gpu(), setup.options};
+  if (held == stores::all) {
+    shared_memory shared = admit(*lockstep_, split_, job, setup.device);
+    shared_ = std::move(shared.start);
+    exchange_ = shared.obstacle.empty() ? (shared_ ? "in place" : "")
+                                        : "copying, because " + shared.obstacle;
+  }
   const array_table table(split_, job, held);
   memory_ = table.plan();
-  if (held == stores::all) {
-    require_fit(*lockstep_, split_.layout(), job, setup.device);
-  }
-  lockstep_->all_or_none([&] { allocate(table, held, setup); }, callers_code::allocator);
+  engine_setup with_memory = setup;
+  with_memory.shared = shared_.get();
+  lockstep_->all_or_none([&] { allocate(table, held, with_memory); }, callers_code::allocator);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores held,
@@ -299,13 +303,13 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
   if (home_.is_away()) {
-    leave_to_parent(lockstep_, weights_, gradients_, states_, updater_);
+    leave_to_parent(lockstep_, shared_, weights_, gradients_, states_, updater_);
   }
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
         states_ ? &states_->queue : nullptr}) {
-    if (queue != nullptr) {
-      (*queue)->drain();
+    if (queue != nullptr && !(*queue)->drain() && shared_) {
+      leave_to_parent(shared_);  // MPI may still write to it.
     }
   }
 }

@@ -33,6 +33,8 @@ struct engine_setup {
   const zero_options& options;
   storage_formats formats;
   device_ops device;
+  /// The memory that all ranks map, once the engine has chosen the in-place exchange.
+  std::byte* shared = nullptr;
 
   [[nodiscard]] bool on_gpu() const { return device.free_gpu_memory != nullptr; }
 };

@@ -1,31 +1,26 @@
 #pragma once
 
-// Everything that crosses ranks. Communicators only move bytes, and sums are taken here in rank
-// order, so every communicator gives the same bits. All members are collective.
+// The exchange that copies. It needs nothing but a communicator that moves bytes.
 
 #include <cstddef>
 #include <span>
-#include <vector>
 
-#include <shardstep/zero/detail/store/shard_array.hpp>
+#include <shardstep/zero/detail/exchange/exchange.hpp>
 
 namespace shardstep::detail {
 
-class ordered_exchange {
+class ordered_exchange final : public exchange {
  public:
   /// Only `reduce_scatter` needs the receive buffer.
-  ordered_exchange(const placement& places, const checked_queue& queue,
-                   std::size_t receive_bytes = 0)
-      : places_(places),
-        queue_(queue),
-        receive_buffer_(queue->allocate(tier::device, receive_bytes)) {}
+  ordered_exchange(const placement& places, const checked_queue& queue, std::size_t receive_bytes)
+      : exchange(places, queue), receive_buffer_(queue->allocate(tier::device, receive_bytes)) {}
 
-  /// Queues work that sets `mine`, or adds to it, the ranks' mean of this rank's slice of `whole`.
-  /// `mine` is not empty, and may be that slice itself.
-  ///
   /// Each rank sends slice r straight to rank r, in rounds that fill the receive buffer, and that
   /// rank averages them in fp32. This moves as many bytes as a ring does, but rounds only once.
-  void reduce_scatter(any_span whole, any_span mine, bool add) const {
+  void reduce_scatter(const reduction& task, squared_norm* /*norm*/) override {
+    const any_span whole = task.whole;
+    const any_span mine = task.mine;
+    const bool add = task.add;
     if (places_.world_size == 1) {
       queue_->submit(
           [=, this] { queue_->average(stream::transfer, whole, SIZE_MAX, nullptr, mine, add); });
@@ -46,68 +41,10 @@ class ordered_exchange {
     });
   }
 
-  /// Queues work that fills `whole` with every rank's slice of a bucket. It may be the array's own
-  /// memory.
-  void all_gather(const shard_array& array, std::size_t bucket, std::span<std::byte> whole,
-                  traffic_kind kind) const {
-    if (whole.empty()) {
-      return;
-    }
-    const std::span<std::byte> mine =
-        array.offloaded() ? array.slice_in(whole, bucket) : array.slice(bucket);
-    if (array.offloaded()) {
-      array.load_slice(bucket, mine);
-    }
-    if (places_.world_size > 1) {
-      queue_.transfer(kind, mine.size(), [=, this] { queue_->ranks().all_gather(mine, whole); });
-    }
-  }
-
-  /// In those of `buckets` that are held whole, queues work that replaces the other ranks' slices
-  /// with their owners' values.
-  void replicate(const shard_array& array, index_range buckets) const {
-    for (std::size_t bucket = buckets.begin; bucket < buckets.end && places_.world_size > 1;
-         ++bucket) {
-      if (array.is_whole(bucket) && !array.offloaded()) {
-        all_gather(array, bucket, array.held(bucket), traffic_kind::weights);
-      }
-    }
-  }
-
-  /// Gives every rank the values of `source`. Each comes from a rank that holds it in `array`, and
-  /// that fetches it with `read_held`.
-  void read(const shard_array& array, piece source, std::span<float> values,
-            function_ref<void(piece, std::span<float>)> read_held) const {
-    queue_->wait(stream::transfer);
-    if (array.is_whole(places_.bucket_of(source.tensor))) {
-      read_held(source, values);
-      return;
-    }
-    queue_.communicate([&](communicator_ref ranks) {
-      for (std::size_t owner = 0; owner < places_.world_size; ++owner) {
-        const index_range range =
-            source.range.clipped_to(places_.piece_of(source.tensor, owner).range);
-        if (!range.empty()) {
-          const std::span<float> to =
-              values.subspan(range.begin - source.range.begin, range.size());
-          if (owner == places_.rank) {
-            read_held({source.tensor, range}, to);
-          }
-          ranks.broadcast(as_writable_bytes(to), static_cast<int>(owner));
-        }
-      }
-    });
-  }
-
-  /// Fills `all` with each rank's value.
-  template <class T>
-  void gather_values(const T& mine, std::vector<T>& all) const {
-    queue_.communicate([&](communicator_ref ranks) { gather_into(ranks, mine, all); });
-  }
+  [[nodiscard]] bool takes_norms() const override { return false; }
+  void await_writers() const override {}
 
  private:
-  const placement& places_;
-  const checked_queue& queue_;
   allocation<std::byte> receive_buffer_;
 };
 

@@ -6,13 +6,16 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
+#include <shardstep/cpu/cache.hpp>
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/zero/detail/geometry/formats.hpp>
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/detail/geometry/unit_buffers.hpp>
 #include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/reports.hpp>
 
@@ -37,6 +40,15 @@ enum class array_role : std::uint8_t {
   upload_ring     // and weights on their way back
 };
 
+/// Whether a row lies in the memory that all ranks map, for the in-place exchange.
+enum class sharing : std::uint8_t {
+  none,
+  /// Each rank has its own, which the others can read.
+  readable,
+  /// There is one whole array for all ranks. Each holds, and alone writes, its own slices.
+  one_copy
+};
+
 struct array_spec {
   array_role role;
   /// `tier::host` only where that is other memory than the device's.
@@ -46,14 +58,15 @@ struct array_spec {
   array_width width{};
   segment kind = segment::trained;
   residency held = residency::own_slices;
-};
+  sharing shared = sharing::none;
+  /// Where a shared row starts in that memory, and the distance between two ranks' parts of it.
+  std::size_t offset = 0;
+  std::size_t stride = 0;
 
-/// Buffers of one size, which is in elements.
-struct buffer_set {
-  std::size_t count = 0;
-  std::size_t size = 0;
-
-  [[nodiscard]] std::size_t elements() const { return count * size; }
+  /// The part that a rank reserves. Of a row that is only `readable`, it is that rank's own.
+  [[nodiscard]] index_range part_of(std::size_t rank) const {
+    return {offset + (rank * stride), offset + ((rank + 1) * stride)};
+  }
 };
 
 /// Three chunks are under way between a GPU and the CPU's update: down, being updated, and up.
@@ -64,6 +77,7 @@ class array_table {
   /// It borrows `described` and `shape`, whose offload settings have been checked.
   array_table(const partition& described, const job_shape& shape, stores held)
       : split(described), places(placement_of(split)), job(shape) {
+    cut_waves();
     if (includes(held, stores::weights)) {
       add_weights();
     }
@@ -103,23 +117,56 @@ class array_table {
         purpose_of(row.role, job.on_gpu && row.where == tier::device ? sum.device : host) +=
             row.bytes;
       }
+      sum.shared += row.shared == sharing::none ? 0 : row.bytes;
     }
     return sum;
+  }
+
+  /// What this rank reserves of the shared memory.
+  [[nodiscard]] std::vector<index_range> own_shared_parts() const {
+    std::vector<index_range> parts;
+    for (const array_spec& row : rows_) {
+      if (row.stride > 0) {
+        parts.push_back(row.part_of(places.rank));
+      }
+    }
+    return parts;
+  }
+
+  [[nodiscard]] std::size_t wave_of(tensor_id tensor) const {
+    const std::size_t bucket = places.bucket_of(tensor);
+    return static_cast<std::size_t>(
+        std::ranges::partition_point(waves, [&](index_range wave) { return wave.end <= bucket; }) -
+        waves.begin());
   }
 
   const partition& split;
   const placement& places;
   const job_shape& job;
 
-  /// The buffers that hold gathered units: some for the caller's handles, which fit any unit, and
-  /// some for units that are prefetched.
-  buffer_set handle_buffers;
-  buffer_set prefetch_buffers;
+  /// Whether the ranks use the in-place exchange, and whether they then have one copy of the
+  /// working weights. They cannot at stage 0, where each updates all of them.
+  bool in_place = exchanges_in_place(job);
+  bool shares_weights =
+      in_place && job.stage.shards_states() && job.options.offload.weights != tier::disk;
+  /// Whether a reduction ends before the next gradients are opened. One in place is work for the
+  /// caller's own cores, with no wait to hide, and is quickest while its gradients are in cache.
+  bool reduces_promptly = in_place && job.options.offload.gradients != tier::disk;
+  /// The size of the memory that all ranks map.
+  std::size_t shared_bytes = 0;
+  /// A wave is a run of buckets that are updated together, and then sent while the next is updated.
+  std::vector<index_range> waves;
+
+  /// The buffers that hold gathered units, and how many units are fetched ahead of the caller.
+  unit_buffers gather_buffers;
+  std::size_t prefetch_depth = 0;
+  /// A unit with more elements than this is never fetched ahead.
+  std::size_t largest_prefetched = 0;
   /// Whether the backward pass writes straight into the sums of a bucket that is held whole. The
   /// gradients of every other unit are opened in one of `gradient_buffers`.
   bool opens_in_place = false;
-  buffer_set gradient_buffers;
-  /// How many of those are beyond `max_open_gradients`.
+  unit_buffers gradient_buffers;
+  /// How many of their pool are beyond `max_open_gradients`.
   std::size_t spare_buffers = 0;
   /// How many elements this rank updates, padding included, and how many at a time if offloaded.
   std::size_t owned_elements = 0;
@@ -149,11 +196,41 @@ class array_table {
     rows_.push_back({role, role >= array_role::file_ring ? tier::host : tier::device, size});
   }
 
+  /// Puts the row that was added last in the shared memory.
+  void share_last(sharing how) {
+    array_spec& row = rows_.back();
+    row.shared = how;
+    row.offset = shared_bytes;
+    // A reduction reads all ranks' parts side by side.
+    row.stride = row.bytes + (how == sharing::readable && row.bytes > 0 ? stagger_step : 0);
+    shared_bytes += places.world_size * row.stride;
+  }
+
+  void cut_waves() {
+    const bool sends_weights = places.world_size > 1 && job.stage.shards_states() &&
+                               !job.stage.shards_weights() && !shares_weights;
+    std::size_t first = 0;
+    std::size_t size = 0;
+    for (std::size_t end = 1; end <= places.buckets(); ++end) {
+      size += places.slice(segment::trained, end - 1).size();
+      if (end == places.buckets() ||
+          (sends_weights && size > 0 && size >= places.options.update_wave)) {
+        waves.push_back({std::exchange(first, end), end});
+        size = 0;
+      }
+    }
+  }
+
   void add_weights() {
-    const residency held = held_if(job.stage.shards_weights());
-    add_array(array_role::weights, offload_.weights, {job.bytes.weight}, held);
-    add_array(array_role::frozen_weights, offload_.weights, {job.bytes.weight}, held,
-              segment::frozen);
+    const residency held =
+        shares_weights ? residency::own_slices : held_if(job.stage.shards_weights());
+    for (const segment kind : {segment::trained, segment::frozen}) {
+      add_array(kind == segment::frozen ? array_role::frozen_weights : array_role::weights,
+                offload_.weights, {job.bytes.weight}, held, kind);
+      if (shares_weights) {
+        share_last(sharing::one_copy);
+      }
+    }
     if (job.bytes.master > 0) {
       add_array(array_role::master, offload_.states, {job.bytes.master}, states_held());
     }
@@ -164,30 +241,41 @@ class array_table {
       add_array(array_role::host_weights, offload_.states, {job.bytes.weight}, states_held());
     }
     size_gather_buffers(held);
-    add_buffer(array_role::gathered_units,
-               job.bytes.weight * (handle_buffers.elements() + prefetch_buffers.elements()));
+    add_buffer(array_role::gathered_units, job.bytes.weight * gather_buffers.elements());
   }
 
+  /// The pool has a buffer for each of the caller's handles, and one for each unit that is fetched
+  /// ahead.
   void size_gather_buffers(residency held) {
     constexpr std::size_t deepest_prefetch = 16;
-    const std::size_t budget = options_.prefetch_bytes.value_or(SIZE_MAX) / job.bytes.weight;
-    std::size_t units = 0;
+    const std::size_t handles = checked_count("max_gathered_units", options_.max_gathered_units);
+    std::vector<std::size_t> sizes;
     for (const unit_id unit : places.model.units()) {
-      if (is_offloaded(offload_.weights, job.on_gpu) ||
-          !places.holds_whole(held, places.bucket_of(unit))) {
-        const std::size_t size = places.gathered_size(unit);
-        ++units;
-        handle_buffers.size = std::max(handle_buffers.size, size);
-        prefetch_buffers.size = std::max(prefetch_buffers.size, size <= budget ? size : 0);
-      }
+      const bool is_fetched = is_offloaded(offload_.weights, job.on_gpu) ||
+                              !(shares_weights || places.holds_whole(held, places.bucket_of(unit)));
+      sizes.push_back(is_fetched ? places.gathered_size(unit) : 0);
     }
-    handle_buffers.count =
-        std::min(units, checked_count("max_gathered_units", options_.max_gathered_units));
-    if (options_.overlap && units > 1 && prefetch_buffers.size > 0) {
-      prefetch_buffers.count =
+    gather_buffers = {sizes, handles + (options_.overlap ? 1 : 0)};
+    const std::size_t pooled_size = gather_buffers.largest_pooled();
+    gather_buffers.add(pooled_size > 0 ? handles : 0, pooled_size);
+
+    std::erase(sizes, 0);
+    largest_prefetched = options_.prefetch_bytes.value_or(SIZE_MAX) / job.bytes.weight;
+    const auto largest_up_to = [&](std::size_t limit) {
+      std::size_t largest = 0;
+      for (const std::size_t size : sizes) {
+        largest = std::max(largest, size <= limit ? size : 0);
+      }
+      return largest;
+    };
+    const std::size_t ahead_size = largest_up_to(std::min(largest_prefetched, pooled_size));
+    const std::size_t typical = ahead_size > 0 ? ahead_size : largest_up_to(largest_prefetched);
+    if (options_.overlap && sizes.size() > 1 && typical > 0) {
+      prefetch_depth =
           options_.prefetch_bytes
-              ? std::min({budget / prefetch_buffers.size, units, deepest_prefetch})
+              ? std::min({largest_prefetched / typical, sizes.size(), deepest_prefetch})
               : 1;
+      gather_buffers.add(ahead_size > 0 ? prefetch_depth : 0, ahead_size);
     }
   }
 
@@ -197,21 +285,30 @@ class array_table {
     const std::size_t sum_width = accumulates ? sizeof(float) : job.bytes.gradient;
     const residency held = held_if(job.stage.shards_gradients());
     add_array(array_role::gradients, offload_.gradients, {sum_width}, held);
+    const bool sums_locally =
+        !job.stage.shards_gradients() || !places.slice(segment::trained, resident_bucket).empty();
+    if (in_place && sums_locally) {
+      share_last(sharing::readable);
+    }
 
     opens_in_place = !accumulates && !on_disk;
+    std::vector<std::size_t> sizes;
     for (const unit_id unit : places.model.units()) {
-      if (!opens_in_place || !places.holds_whole(held, places.bucket_of(unit))) {
-        gradient_buffers.size =
-            std::max(gradient_buffers.size, places.extent(segment::trained, unit).size());
-      }
+      const bool needs_none = opens_in_place && places.holds_whole(held, places.bucket_of(unit));
+      sizes.push_back(needs_none ? 0 : places.extent(segment::trained, unit).size());
     }
     // With overlap there is a spare, so that one is filled while another is still being sent.
     const bool leaves = job.stage.shards_gradients() && (places.world_size > 1 || on_disk);
-    spare_buffers = options_.overlap && leaves ? 1 : 0;
-    gradient_buffers.count =
+    spare_buffers = options_.overlap && leaves && !reduces_promptly ? 1 : 0;
+    const std::size_t pool =
         std::min(checked_count("max_open_gradients", options_.max_open_gradients) + spare_buffers,
-                 places.model.units().size());
+                 sizes.size());
+    gradient_buffers = {sizes, pool};
+    gradient_buffers.add(pool, gradient_buffers.largest_pooled());
     add_buffer(array_role::open_gradients, job.bytes.gradient * gradient_buffers.elements());
+    if (in_place && job.stage.shards_gradients()) {
+      share_last(sharing::readable);
+    }
     add_reduction_buffers(held, sum_width);
   }
 
@@ -232,8 +329,9 @@ class array_table {
     const std::size_t ranks = places.world_size;
     const std::size_t blocks =
         std::max<std::size_t>(options_.reduce_buffer_bytes / ranks / block_bytes, 1);
-    add_buffer(array_role::received_gradients,
-               ranks > 1 ? ranks * std::min(largest_message, blocks * block_bytes) : 0);
+    add_buffer(
+        array_role::received_gradients,
+        ranks > 1 && !in_place ? ranks * std::min(largest_message, blocks * block_bytes) : 0);
     add_buffer(array_role::staged_gradients, on_disk ? sum_width * largest_slice : 0);
   }
 

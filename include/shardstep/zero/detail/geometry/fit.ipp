@@ -24,7 +24,13 @@ SHARDSTEP_DETAIL_BODY std::size_t bytes_needed(const memory_limit& limit, const 
   const std::size_t files = plan.disk.total();
   // In the order of `resource`.
   const std::array each{saturating_sum(host, where.folder_in_memory ? files : 0), host, gpu, files};
-  return saturating_product(each.at(static_cast<std::size_t>(limit.kind)), limit.ranks);
+  const std::size_t own =
+      saturating_product(each.at(static_cast<std::size_t>(limit.kind)), limit.ranks);
+  // A process also maps what the other processes share.
+  const std::size_t others = less_or_zero(static_cast<std::size_t>(job.ranks), limit.ranks);
+  return limit.kind == resource::address_space
+             ? saturating_sum(own, saturating_product(plan.shared, others))
+             : own;
 }
 
 /// The limit that the job exceeds by the largest factor, or null.
@@ -122,6 +128,7 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
   for (job_shape other = job;
        other.ranks / job.ranks < most_growth && other.ranks <= INT_MAX / 2;) {
     other.ranks *= 2;
+    other.one_host = false;
     for (int stage = job.stage.number(); stage <= highest; ++stage) {
       other.stage = zero_stage{stage};
       if (fits(other)) {

@@ -50,6 +50,12 @@ constexpr bool is_offloaded(tier where, bool on_gpu) {
   return where == tier::disk || (where == tier::host && on_gpu);
 }
 
+/// Whether the ranks read each other's memory in place, and so copy nothing.
+inline bool exchanges_in_place(const job_shape& job) {
+  return job.one_host && job.ranks > 1 && !job.on_gpu && job.options.share_memory &&
+         job.options.memory == nullptr;
+}
+
 /// Offloaded weights are never resident, since the point is to keep them off the device.
 inline bucket_options buckets_for(const zero_options& options, bool on_gpu) {
   bucket_options buckets = options.buckets;

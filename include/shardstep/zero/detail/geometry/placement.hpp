@@ -39,14 +39,6 @@ class placement {
         world_size(ranks),
         options(chosen) {
     place_units();
-    const bool sends_weights = ranks > 1 && stage.shards_states() && !stage.shards_weights();
-    std::size_t first = 0;
-    for (std::size_t end = 1; end <= buckets(); ++end) {
-      const std::size_t size = starts(segment::trained)[end] - starts(segment::trained)[first];
-      if (end == buckets() || (sends_weights && size > 0 && size >= options.update_wave)) {
-        waves_.push_back({std::exchange(first, end), end});
-      }
-    }
   }
 
   [[nodiscard]] std::size_t buckets() const { return slice_starts_[0].size() - 1; }
@@ -117,16 +109,6 @@ class placement {
     return {begin, begin + wanted.range.size()};
   }
 
-  /// A wave is a run of buckets that are updated together, and then sent while the next is updated.
-  [[nodiscard]] const std::vector<index_range>& waves() const { return waves_; }
-  [[nodiscard]] std::size_t wave_of(tensor_id tensor) const {
-    const std::size_t bucket = bucket_of(tensor);
-    return static_cast<std::size_t>(
-        std::partition_point(waves_.begin(), waves_.end(),
-                             [&](index_range wave) { return wave.end <= bucket; }) -
-        waves_.begin());
-  }
-
   layout model;
   zero_stage stage;
   std::size_t rank;
@@ -190,7 +172,6 @@ class placement {
   std::vector<std::size_t> tensor_offsets_;
   std::vector<placed_unit> units_;
   std::array<std::vector<std::size_t>, 2> slice_starts_{{{0}, {0}}};
-  std::vector<index_range> waves_;
 };
 
 }  // namespace shardstep::detail

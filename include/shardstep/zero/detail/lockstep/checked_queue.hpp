@@ -45,15 +45,13 @@ class checked_queue {
     (kind == traffic_kind::weights ? traffic.weight_bytes : traffic.gradient_bytes) +=
         bytes * static_cast<std::size_t>(lockstep_.ranks().size() - 1);
     ++traffic.transfers;
-    const bool compares = lockstep_.has_unchecked_calls_ || lockstep_.uses_files_;
-    const call_digest mine = compares ? lockstep_.digest_to_compare(false)
-                                      : call_digest{.calls = lockstep_.log_.summarize()};
-    submit([&checker = lockstep_.checker_, compares, mine, move] {
-      if (compares) {
-        checker.compare(mine);
-      }
-      checker.guard(mine.calls.latest, move);
-    });
+    submit_checked(move);
+  }
+
+  /// Collective. Returns once all ranks have made the same calls, as waiting for a transfer does.
+  void compare_calls() const {
+    submit_checked([] {});
+    await();
   }
 
   /// Queues `work` on this rank's files, as `transfer` does.
@@ -74,6 +72,19 @@ class checked_queue {
   }
 
  private:
+  template <class Move>
+  void submit_checked(const Move& move) const {
+    const bool compares = lockstep_.has_unchecked_calls_ || lockstep_.uses_files_;
+    const call_digest mine = compares ? lockstep_.digest_to_compare(false)
+                                      : call_digest{.calls = lockstep_.log_.summarize()};
+    submit([&checker = lockstep_.checker_, compares, mine, move] {
+      if (compares) {
+        checker.compare(mine);
+      }
+      checker.guard(mine.calls.latest, move);
+    });
+  }
+
   /// All ranks learn of lost state at the same point, so the communicator is still in order. That
   /// failure therefore stays in the latch, where any other also ends the transfer thread.
   template <class Task>

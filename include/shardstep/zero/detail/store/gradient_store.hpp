@@ -15,20 +15,23 @@ namespace shardstep::detail {
 
 class gradient_store {
  public:
-  /// The queue has an event for each lease, and each lease its own buffer.
+  /// The queue has an event for each buffer.
   gradient_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
-      : queue(ranks, setup, table.gradient_buffers.count),
-        sums(table, setup.options.max_micro_batches > 1 ? format::fp32 : setup.formats.gradient,
-             queue),
+      : queue(ranks, setup, table.gradient_buffers.count()),
+        sums(table, setup, queue),
         max_micro_batches(static_cast<std::size_t>(setup.options.max_micro_batches)),
         places_(table.places),
         type_(setup.formats.gradient),
         opens_in_place_(table.opens_in_place),
+        reduces_promptly_(table.reduces_promptly),
         leases_(table.split, setup.options.max_open_gradients, table.spare_buffers,
-                setup.options.overlap),
-        buffer_size_(table.gradient_buffers.size),
-        buffers_(queue->allocate(tier::device, table.bytes(array_role::open_gradients))),
-        progress_(places_.model.units().size()) {}
+                setup.options.overlap && !reduces_promptly_),
+        buffers_(table.gradient_buffers),
+        memory_(*table.find(array_role::open_gradients), places_, queue->memory(tier::device),
+                setup.shared),
+        progress_(places_.model.units().size()) {
+    queue->commit(tier::device, memory_.span());
+  }
 
   // These throw `usage_error`, and are not collective.
 
@@ -60,8 +63,10 @@ class gradient_store {
     const unit_spec& spec = places_.model.unit(unit);
     lease_ptr taken = take_lease(unit, spec.name);
     const any_span memory = memory_of(*taken);
-    if (!is_in_place(unit)) {
-      queue.await(taken->index);  // The buffer's last gradients may still be on their way.
+    if (reduces_promptly_) {
+      queue.await();
+    } else if (!is_in_place(unit)) {
+      queue.await(buffer_of(*taken));  // The buffer's last gradients may still be on their way.
     }
     if (start == gradient_start::zero) {
       is_in_place(unit) ? sums.zero_held(unit) : queue->zero(stream::compute, memory.bytes);
@@ -90,7 +95,7 @@ class gradient_store {
   void reduce(const lease& open) {
     unit_progress& progress = progress_[index_of(open.unit)];
     if (sums.add(open.unit, memory_of(open), progress.reductions == 0)) {
-      queue->record(stream::transfer, open.index);
+      queue->record(stream::transfer, buffer_of(open));
     }
     if (++progress.reductions == max_micro_batches && !places_.is_resident(open.unit)) {
       sums.complete(places_.bucket_of(open.unit));
@@ -151,18 +156,23 @@ class gradient_store {
     return opens_in_place_ && sums.array.is_whole(places_.bucket_of(unit));
   }
 
+  /// The pool has a buffer for each lease.
+  [[nodiscard]] std::size_t buffer_of(const lease& open) const {
+    return buffers_.dedicated_to(open.unit).value_or(buffers_.first_pooled() + open.index);
+  }
+
   /// The padding between tensors may hold another unit's old gradients. It is sent and summed with
   /// the rest, but neither the norm nor the update reads it.
   [[nodiscard]] any_span memory_of(const lease& open) const {
     if (is_in_place(open.unit)) {
       return {type_, sums.array.held(open.unit)};
     }
-    return any_span{type_, buffers_.span()}.subspan(
-        open.index * buffer_size_, places_.extent(segment::trained, open.unit).size());
+    return any_span{type_, memory_.span()}.subspan(
+        buffers_.extent(buffer_of(open)).begin, places_.extent(segment::trained, open.unit).size());
   }
 
   /// A unit that was never reduced counts as zero. The resident units are exchanged together, last.
-  void complete_units() const {
+  void complete_units() {
     for (const unit_id unit : places_.model.units()) {
       const std::size_t done = progress_[index_of(unit)].reductions;
       if (done == 0) {
@@ -177,9 +187,10 @@ class gradient_store {
   const placement& places_;
   format type_;
   bool opens_in_place_;
+  bool reduces_promptly_;
   lease_table leases_;
-  std::size_t buffer_size_;
-  allocation<std::byte> buffers_;
+  unit_buffers buffers_;
+  row_memory memory_;
   std::vector<unit_progress> progress_;
   bool finished_ = false;
 };

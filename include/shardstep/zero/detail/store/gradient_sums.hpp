@@ -8,23 +8,27 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <variant>
 #include <vector>
 
-#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+#include <shardstep/zero/detail/exchange/make_exchange.hpp>
 
 namespace shardstep::detail {
 
 class gradient_sums {
  public:
-  gradient_sums(const array_table& table, format type, const checked_queue& queue)
-      : array(table, array_role::gradients, type, queue),
+  gradient_sums(const array_table& table, const engine_setup& setup, const checked_queue& queue)
+      : array(table, array_role::gradients,
+              setup.options.max_micro_batches > 1 ? format::fp32 : setup.formats.gradient, queue,
+              setup.shared),
         places_(table.places),
         queue_(queue),
-        exchange_(places_, queue, table.bytes(array_role::received_gradients)),
+        exchange_(make_exchange(table, setup, queue, table.bytes(array_role::received_gradients))),
         staging_(queue->allocate(tier::device, table.bytes(array_role::staged_gradients))),
         own_pieces_(array.on_disk() ? places_.buckets() : 1, empty_list()),
+        bucket_norms_(places_.buckets()),
         norms_(places_.world_size),
         culprits_(places_.world_size) {
     for (const tensor_id tensor : places_.model.tensors()) {
@@ -53,7 +57,7 @@ class gradient_sums {
   }
 
   /// Takes one micro-batch's gradients of a unit. Returns whether the transfer stream reads them.
-  [[nodiscard]] bool add(unit_id unit, any_span gradients, bool first) const {
+  [[nodiscard]] bool add(unit_id unit, any_span gradients, bool first) {
     const std::size_t bucket = places_.bucket_of(unit);
     if (gradients.bytes.empty()) {
       return false;
@@ -73,7 +77,7 @@ class gradient_sums {
     if (array.on_disk() && !first) {
       array.load(slice_of(bucket), sum.bytes);
     }
-    exchange_.reduce_scatter(gradients, sum, !first);
+    exchange_->reduce_scatter({bucket, gradients, sum, !first}, &bucket_norms_[bucket]);
     if (array.on_disk()) {
       array.store(slice_of(bucket), sum.bytes);
     }
@@ -81,7 +85,8 @@ class gradient_sums {
   }
 
   /// Takes the place of `add` for a unit that had no micro-batch.
-  void zero(unit_id unit) const {
+  void zero(unit_id unit) {
+    bucket_norms_[places_.bucket_of(unit)] = {};
     const index_range slice = slice_of(places_.bucket_of(unit));
     if (array.on_disk() && !slice.empty()) {
       queue_->submit([=, this] { queue_->zero(stream::transfer, staged(slice).bytes); });
@@ -93,35 +98,27 @@ class gradient_sums {
   }
 
   /// Collective. Runs once a step, after the last micro-batch of a bucket's units.
-  void complete(std::size_t bucket) const {
+  void complete(std::size_t bucket) {
     if (array.on_disk() || !array.is_whole(bucket) || array.held(bucket).empty()) {
       return;
     }
     queue_->wait(stream::transfer);
     if (places_.world_size > 1) {
-      exchange_.reduce_scatter(typed(array.held(bucket)), typed(array.slice(bucket)), false);
+      exchange_->reduce_scatter(
+          {bucket, typed(array.held(bucket)), typed(array.slice(bucket)), false},
+          &bucket_norms_[bucket]);
       if (!places_.stage.shards_states()) {  // At stage 0 every rank updates everything.
-        exchange_.all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
+        exchange_->all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
       }
     }
   }
 
   /// Collective. Each rank counts its own slices, even where it holds more.
   [[nodiscard]] squared_norm global_norm() {
-    squared_norm mine;
-    for (std::size_t batch = 0; batch < own_pieces_.size(); ++batch) {
-      if (array.on_disk() && !slice_of(batch).empty()) {
-        array.load(slice_of(batch), staged(slice_of(batch)).bytes);
-      }
-      queue_.synchronize();
-      mine += queue_->sum_squares(own_pieces_[batch]);
-    }
-    exchange_.gather_values(mine, norms_);
-    squared_norm total;
-    for (const squared_norm& norm : norms_) {
-      total += norm;
-    }
-    return total;
+    queue_.synchronize();
+    exchange_->gather_values(
+        exchange_->takes_norms() ? sum_of(bucket_norms_) : norm_of_own_pieces(), norms_);
+    return sum_of(norms_);
   }
 
   /// Collective. The first tensor with a NaN or an infinity on any rank, which there must be.
@@ -129,13 +126,33 @@ class gradient_sums {
     const std::vector<tensor_id>& tensors = places_.model.tensors();
     const auto mine =
         std::ranges::find_if(tensors, [&](tensor_id id) { return !is_finite(own_piece(id)); });
-    exchange_.gather_values(mine == tensors.end() ? tensor_id{tensors.size()} : *mine, culprits_);
+    exchange_->gather_values(mine == tensors.end() ? tensor_id{tensors.size()} : *mine, culprits_);
     return std::ranges::min(culprits_);
   }
 
   shard_array array;
 
  private:
+  static squared_norm sum_of(const std::vector<squared_norm>& norms) {
+    squared_norm total;
+    for (const squared_norm& norm : norms) {
+      total += norm;
+    }
+    return total;
+  }
+
+  [[nodiscard]] squared_norm norm_of_own_pieces() const {
+    squared_norm mine;
+    for (std::size_t batch = 0; batch < own_pieces_.size(); ++batch) {
+      if (array.on_disk() && !slice_of(batch).empty()) {
+        array.load(slice_of(batch), staged(slice_of(batch)).bytes);
+        queue_.synchronize();
+      }
+      mine += queue_->sum_squares(own_pieces_[batch]);
+    }
+    return mine;
+  }
+
   [[nodiscard]] index_range slice_of(std::size_t bucket) const {
     return places_.slice(segment::trained, bucket);
   }
@@ -171,10 +188,12 @@ class gradient_sums {
 
   const placement& places_;
   const checked_queue& queue_;
-  ordered_exchange exchange_;
+  std::unique_ptr<exchange> exchange_;
   allocation<std::byte> staging_;
   /// What the norm reads, without the padding: one list, or for a file one for each bucket.
   std::vector<any_span_list> own_pieces_;
+  /// Of this rank's slice of each bucket, if the exchange takes them; and of each rank's slices.
+  std::vector<squared_norm> bucket_norms_;
   std::vector<squared_norm> norms_;
   std::vector<tensor_id> culprits_;
 };

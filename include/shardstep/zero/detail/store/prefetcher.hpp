@@ -26,28 +26,23 @@ class prefetcher {
 
   explicit prefetcher(const array_table& table)
       : places_(table.places),
-        ahead_buffers_(table.prefetch_buffers),
-        take_turns_(table.job.on_gpu) {
+        plan_(table.gather_buffers),
+        depth_(table.prefetch_depth),
+        largest_ahead_(table.largest_prefetched),
+        take_turns_(table.job.on_gpu),
+        buffers_(plan_.count()) {
     // Enough for forward, recomputation and backward, and for a unit or two more often.
     const std::size_t gathers =
         4 * places_.model.units().size() *
         checked_count("max_micro_batches", table.job.options.max_micro_batches);
-    remembered_ = ahead_buffers_.count > 0 ? std::min(gathers, std::size_t{1} << 16U) : 0;
-    std::size_t offset = 0;
-    for (const buffer_set& set : {table.prefetch_buffers, table.handle_buffers}) {
-      for (std::size_t i = 0; i < set.count; ++i, offset += set.size) {
-        buffers_.push_back({{offset, offset + set.size}});
-      }
-    }
-    ahead_.reserve(ahead_buffers_.count + 1);
+    remembered_ = depth_ > 0 ? std::min(gathers, std::size_t{1} << 16U) : 0;
+    ahead_.reserve(depth_ + 1);
     expected_.reserve(remembered_);
     seen_.reserve(remembered_);
   }
 
   /// Where a buffer starts among all of them, in elements.
-  [[nodiscard]] std::size_t offset(std::size_t buffer) const {
-    return buffers_[buffer].extent.begin;
-  }
+  [[nodiscard]] std::size_t offset(std::size_t buffer) const { return plan_.extent(buffer).begin; }
 
   /// Calls `on_free(buffer)` for each buffer whose handles have gone since the last call.
   void collect(const lease_table& leases, function_ref<void(std::size_t)> on_free) {
@@ -74,7 +69,7 @@ class prefetcher {
       return *latest_;
     }
     if (ahead_.empty() || buffers_[ahead_.front()].unit != held.unit) {
-      forget();
+      ahead_.clear();
       start(held.unit, fetch);
     }
     const std::size_t claimed = ahead_.front();
@@ -86,9 +81,9 @@ class prefetcher {
     if (seen_.size() < remembered_) {
       seen_.push_back(held.unit);
     }
-    while (ahead_.size() < ahead_buffers_.count) {
+    while (ahead_.size() < depth_) {
       const std::optional<unit_id> next = upcoming(ahead_.size());
-      if (!next || places_.gathered_size(*next) > ahead_buffers_.size) {
+      if (!next || places_.gathered_size(*next) > largest_ahead_) {
         break;
       }
       start(*next, fetch);
@@ -100,6 +95,9 @@ class prefetcher {
   void forget() {
     ahead_.clear();
     latest_.reset();
+    for (gather_buffer& buffer : buffers_) {
+      buffer.unit.reset();
+    }
   }
 
   /// Makes this step's order the prediction for the next.
@@ -118,8 +116,8 @@ class prefetcher {
 
  private:
   struct gather_buffer {
-    index_range extent;
-    unit_id unit{};
+    /// The unit that it holds or is being filled with.
+    std::optional<unit_id> unit{};
     /// The index of the lease whose handles are reading it.
     std::optional<std::size_t> holder{};
     std::uint64_t filled_at = 0;
@@ -132,32 +130,44 @@ class prefetcher {
                                                     : std::nullopt;
   }
 
-  /// A buffer is always free. Handles are limited, and so are the units that are fetched ahead,
-  /// which fit any buffer and are dropped before a fetch out of order.
+  /// A dedicated buffer stays good until the weights change, so its unit is fetched once a step.
   void start(unit_id unit, fetcher fetch) {
+    const std::optional<std::size_t> dedicated = plan_.dedicated_to(unit);
+    const std::size_t buffer = dedicated ? *dedicated : from_pool(unit);
+    if (!dedicated || !buffers_[buffer].unit) {
+      buffers_.at(buffer).unit = unit;
+      buffers_[buffer].filled_at = ++fetches_;
+      fetch(unit, buffer);
+    }
+    ahead_.push_back(buffer);
+  }
+
+  /// A buffer is always free. Handles are limited, and so are the units that are fetched ahead,
+  /// which fit any buffer and are dropped before a fetch out of order. The buffers that may be too
+  /// small for other units come last, and are taken first.
+  [[nodiscard]] std::size_t from_pool(unit_id unit) const {
     std::size_t best = buffers_.size();
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+    for (std::size_t i = buffers_.size(); i-- > plan_.first_pooled();) {
       const bool usable = !buffers_[i].holder &&
-                          buffers_[i].extent.size() >= places_.gathered_size(unit) &&
+                          plan_.extent(i).size() >= places_.gathered_size(unit) &&
                           std::ranges::find(ahead_, i) == ahead_.end();
       if (usable && (best == buffers_.size() ||
                      (take_turns_ && buffers_[i].filled_at < buffers_[best].filled_at))) {
         best = i;
       }
     }
-    buffers_.at(best).unit = unit;
-    buffers_[best].filled_at = ++fetches_;
-    fetch(unit, best);
-    ahead_.push_back(best);
+    return best;
   }
 
   const placement& places_;
-  buffer_set ahead_buffers_;
+  unit_buffers plan_;
+  std::size_t depth_;
+  std::size_t largest_ahead_;
   /// A GPU may still be reading a released buffer, so there a fetch takes the one idle longest.
   bool take_turns_;
+  std::vector<gather_buffer> buffers_;
   /// How many of a step's gathers are remembered.
   std::size_t remembered_ = 0;
-  std::vector<gather_buffer> buffers_;
   /// The buffers that were fetched ahead, in the order in which they will be claimed.
   std::vector<std::size_t> ahead_;
   std::optional<std::size_t> latest_;

@@ -11,6 +11,7 @@
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/zero/detail/geometry/array_table.hpp>
 #include <shardstep/zero/detail/lockstep/checked_queue.hpp>
+#include <shardstep/zero/detail/store/row_memory.hpp>
 
 namespace shardstep::detail {
 
@@ -21,8 +22,9 @@ inline constexpr std::size_t values_per_copy = std::size_t{1} << 18U;
 /// Collectives address it by bucket. All else addresses it by tensor, through a pointer for each.
 class shard_array {
  public:
-  /// Allocates the table's row for `role`, filled with zeros.
-  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue)
+  /// Allocates the table's row for `role`, filled with zeros. `shared` is as for `row_memory`.
+  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue,
+              std::byte* shared = nullptr)
       : places_(table.places),
         spec_(*table.find(role)),
         type_(type),
@@ -36,15 +38,17 @@ class shard_array {
       }
       return;
     }
-    memory_ = {spec_.bytes, queue->memory(spec_.where)};
+    memory_ = {spec_, places_, queue->memory(spec_.where), shared};
     if (places_.world_size > 1 && places_.stage.shards_states()) {
-      touch_own_slices();
+      touch_own_slices(table.waves);
     }
-    queue->commit(spec_.where, memory_.span());
+    if (!is_one_copy()) {
+      queue->commit(spec_.where, memory_.span());
+    }
     for (const tensor_id tensor : places_.model.tensors()) {
       if (places_.segment_of(tensor) == spec_.kind && !held_range(tensor).empty()) {
         const std::size_t first =
-            places_.position_in(spec_.held, {tensor, held_range(tensor)}).begin;
+            places_.position_in(laid_out(), {tensor, held_range(tensor)}).begin;
         tensors_[index_of(tensor)] = memory_.data() + spec_.width.bytes_for(first);
       }
     }
@@ -63,10 +67,17 @@ class shard_array {
     return places_.holds_whole(spec_.held, bucket);
   }
 
+  /// Whether all of a bucket can be read where it is: this rank holds it, or the ranks share it.
+  [[nodiscard]] bool is_in_reach(std::size_t bucket) const {
+    return !offloaded() && places_.holds_whole(laid_out(), bucket);
+  }
+
   /// All that this rank holds of a bucket.
   [[nodiscard]] std::span<std::byte> held(std::size_t bucket) const {
-    return part_of(memory_.span(), {places_.held_before(spec_.kind, spec_.held, bucket),
-                                    places_.held_before(spec_.kind, spec_.held, bucket + 1)});
+    const std::span<std::byte> mapped =
+        part_of(memory_.span(), {places_.held_before(spec_.kind, laid_out(), bucket),
+                                 places_.held_before(spec_.kind, laid_out(), bucket + 1)});
+    return is_one_copy() ? slice_in(mapped, bucket) : mapped;
   }
   /// All that it holds of a unit.
   [[nodiscard]] std::span<std::byte> held(unit_id unit) const {
@@ -114,6 +125,14 @@ class shard_array {
   [[nodiscard]] index_range held_range(tensor_id tensor) const {
     return is_whole(places_.bucket_of(tensor)) ? index_range{0, places_.model.tensor(tensor).size()}
                                                : places_.piece_of(tensor, places_.rank).range;
+  }
+
+  /// Where a tensor starts whose bucket is in reach.
+  [[nodiscard]] std::byte* start_of(tensor_id tensor) const {
+    return is_one_copy()
+               ? memory_.data() +
+                     spec_.width.bytes_for(places_.position_in(laid_out(), {tensor, {}}).begin)
+               : tensors_[index_of(tensor)];
   }
 
   /// Where a piece that this rank holds lies in the array.
@@ -189,6 +208,12 @@ class shard_array {
   }
 
  private:
+  [[nodiscard]] bool is_one_copy() const { return spec_.shared == sharing::one_copy; }
+  /// What `memory_` has room for.
+  [[nodiscard]] residency laid_out() const {
+    return is_one_copy() ? residency::everything : spec_.held;
+  }
+
   /// A file's window is reused as soon as a copy returns, so these wait for each one.
   void read_file(index_range position, std::span<std::byte> to) const {
     file_->copy_out(spec_.width.bytes_of(position), to,
@@ -205,8 +230,8 @@ class shard_array {
     return array.subspan(bytes.begin, bytes.size());
   }
 
-  void touch_own_slices() const {
-    for (const index_range wave : places_.waves()) {
+  void touch_own_slices(const std::vector<index_range>& waves) const {
+    for (const index_range wave : waves) {
       span_list<std::byte> slices;
       for (std::size_t bucket = wave.begin; bucket < wave.end; ++bucket) {
         slices.push_back(slice(bucket));
@@ -230,7 +255,7 @@ class shard_array {
   format type_;
   const checked_queue& queue_;
   std::unique_ptr<file_array> file_;
-  allocation<std::byte> memory_;
+  row_memory memory_;
   /// The first element that this rank holds of each tensor, or null.
   std::vector<std::byte*> tensors_;
 };

@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include <shardstep/core/float_environment.hpp>
-#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+#include <shardstep/zero/detail/exchange/make_exchange.hpp>
 
 namespace shardstep::detail {
 
@@ -19,7 +20,7 @@ class state_store {
   state_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
       : queue(ranks, setup),
         places_(table.places),
-        exchange_(places_, queue),
+        exchange_(make_exchange(table, setup, queue)),
         count_(setup.formats.bytes.state_count),
         in_blocks_(setup.formats.state == format::moment_block) {
     for (std::size_t k = 0; k < state_array_count(setup.formats.bytes); ++k) {
@@ -37,8 +38,8 @@ class state_store {
 
   /// Collective. Gives every rank one state of a piece.
   void read(std::size_t state, piece source, std::span<float> values) const {
-    exchange_.read(array_of(state), source, values,
-                   [&](piece part, std::span<float> some) { read_held(state, part, some); });
+    exchange_->read(array_of(state), source, values,
+                    [&](piece part, std::span<float> some) { read_held(state, part, some); });
   }
 
   /// Gets one state of a piece that this rank holds.
@@ -98,7 +99,7 @@ class state_store {
   /// Collective. After each rank has written its slices, sends them to the ranks that keep copies.
   void replicate() const {
     for (const shard_array& array : arrays) {
-      exchange_.replicate(array, {0, places_.buckets()});
+      exchange_->replicate(array, {0, places_.buckets()});
     }
     queue.await();
   }
@@ -123,7 +124,7 @@ class state_store {
   }
 
   const placement& places_;
-  ordered_exchange exchange_;
+  std::unique_ptr<exchange> exchange_;
   std::size_t count_;
   bool in_blocks_;
 };

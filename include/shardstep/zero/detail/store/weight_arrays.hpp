@@ -15,9 +15,9 @@ namespace shardstep::detail {
 class weight_arrays {
  public:
   weight_arrays(const array_table& table, const storage_formats& formats,
-                const checked_queue& queue)
-      : trained(table, array_role::weights, formats.working, queue),
-        frozen(table, array_role::frozen_weights, formats.working, queue),
+                const checked_queue& queue, std::byte* shared)
+      : trained(table, array_role::weights, formats.working, queue, shared),
+        frozen(table, array_role::frozen_weights, formats.working, queue, shared),
         model_(table.places.model) {
     if (table.find(array_role::master) != nullptr) {
       master.emplace(table, array_role::master, formats.master, queue);

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+#include <shardstep/zero/detail/exchange/make_exchange.hpp>
 #include <shardstep/zero/detail/store/prefetcher.hpp>
 #include <shardstep/zero/detail/store/weight_arrays.hpp>
 
@@ -20,10 +21,11 @@ class weight_store {
  public:
   /// The queue has an event for each gather buffer.
   weight_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
-      : queue(ranks, setup, table.handle_buffers.count + table.prefetch_buffers.count),
-        arrays(table, setup.formats, queue),
+      : queue(ranks, setup, table.gather_buffers.count()),
+        arrays(table, setup.formats, queue, setup.shared),
         places_(table.places),
-        exchange_(places_, queue),
+        waves_(table.waves),
+        exchange_(make_exchange(table, setup, queue)),
         leases_(table.split, setup.options.max_gathered_units),
         prefetcher_(table),
         gather_buffers_(queue->allocate(tier::device, table.bytes(array_role::gathered_units))) {
@@ -73,18 +75,22 @@ class weight_store {
 
   /// Collective. Points a new lease at its unit's whole tensors, gathering them if need be.
   void gather(lease& taken) {
-    const bool in_place =
-        arrays.trained.is_whole(places_.bucket_of(taken.unit)) && !arrays.trained.offloaded();
+    // An empty unit has nothing to fetch, and so no buffer.
+    const bool in_place = arrays.trained.is_in_reach(places_.bucket_of(taken.unit)) ||
+                          places_.gathered_size(taken.unit) == 0;
     std::size_t buffer = 0;
     if (!in_place) {
       buffer = prefetcher_.claim(taken, [&](unit_id unit, std::size_t into) { fetch(unit, into); });
       queue.await(buffer);
+    } else if (places_.stage.shards_weights() && places_.world_size > 1 &&
+               !places_.is_resident(taken.unit) && places_.gathered_size(taken.unit) > 0) {
+      queue.compare_calls();  // So a rank that strays is found at the same call as with copying.
     }
     auto start = taken.tensors.begin();
     for (const tensor_id tensor : places_.model.unit(taken.unit).tensors) {
       const segment kind = places_.segment_of(tensor);
       const shard_array& array = kind == segment::frozen ? arrays.frozen : arrays.trained;
-      *start++ = in_place ? array.bytes_at({tensor, array.held_range(tensor)}).data()
+      *start++ = in_place ? array.start_of(tensor)
                           : in_buffer(buffer, taken.unit, kind).data() +
                                 array.width().bytes_for(places_.offset_in_unit(tensor));
     }
@@ -100,23 +106,24 @@ class weight_store {
   /// Collective. Calls `update(wave)` for each wave, and sends its new weights to the ranks that
   /// keep copies of them while the next wave is updated.
   void publish(function_ref<void(std::size_t)> update) {
-    for (std::size_t wave = 0; wave < places_.waves().size(); ++wave) {
+    for (std::size_t wave = 0; wave < waves_.size(); ++wave) {
       update(wave);
       queue->wait(stream::transfer);
       if (places_.stage.shards_states()) {
-        exchange_.replicate(arrays.trained, places_.waves()[wave]);
+        exchange_->replicate(arrays.trained, waves_[wave]);
       }
     }
     queue.await();
+    exchange_->await_writers();
   }
 
   /// Collective. Gives every rank the full-precision values of a piece.
   void read(piece source, std::span<float> values) const {
-    exchange_.read(arrays.authoritative(source.tensor), source, values,
-                   [&](piece part, std::span<float> some) { arrays.read(part, some); });
+    exchange_->read(arrays.authoritative(source.tensor), source, values,
+                    [&](piece part, std::span<float> some) { arrays.read(part, some); });
   }
 
-  /// Sets a piece to values that every rank has.
+  /// Collective. Sets a piece to values that every rank has.
   void write(piece target, std::span<const float> values) {
     prepare_to_write();
     arrays.write(target, values);
@@ -130,8 +137,8 @@ class weight_store {
     prepare_to_write();
     write_own_slices();
     const index_range buckets{0, places_.buckets()};
-    arrays.for_each_copy([&](const shard_array& array) { exchange_.replicate(array, buckets); });
-    exchange_.replicate(arrays.frozen, buckets);
+    arrays.for_each_copy([&](const shard_array& array) { exchange_->replicate(array, buckets); });
+    exchange_->replicate(arrays.frozen, buckets);
     queue.await();
     finish_writing();
   }
@@ -175,7 +182,7 @@ class weight_store {
           });
     }
     std::vector<finding> all;
-    exchange_.gather_values(mine, all);
+    exchange_->gather_values(mine, all);
     const finding first = std::ranges::min(all, {}, &finding::tensor);
     if (first.tensor == SIZE_MAX) {
       return std::nullopt;
@@ -198,6 +205,7 @@ class weight_store {
   void finish_writing() {
     // A step syncs the files that it writes. It never writes frozen weights, so sync those here.
     arrays.frozen.sync();
+    exchange_->await_writers();
     initialized_ = true;
   }
 
@@ -214,15 +222,16 @@ class weight_store {
   void fetch(unit_id unit, std::size_t buffer) const {
     const std::size_t bucket = places_.bucket_of(unit);
     queue->wait(stream::transfer, buffer);
-    exchange_.all_gather(arrays.trained, bucket, in_buffer(buffer, unit, segment::trained),
-                         traffic_kind::weights);
-    exchange_.all_gather(arrays.frozen, bucket, in_buffer(buffer, unit, segment::frozen),
-                         traffic_kind::weights);
+    exchange_->all_gather(arrays.trained, bucket, in_buffer(buffer, unit, segment::trained),
+                          traffic_kind::weights);
+    exchange_->all_gather(arrays.frozen, bucket, in_buffer(buffer, unit, segment::frozen),
+                          traffic_kind::weights);
     queue->record(stream::transfer, buffer);
   }
 
   const placement& places_;
-  ordered_exchange exchange_;
+  std::vector<index_range> waves_;
+  std::unique_ptr<exchange> exchange_;
   lease_table leases_;
   prefetcher prefetcher_;
   allocation<std::byte> gather_buffers_;

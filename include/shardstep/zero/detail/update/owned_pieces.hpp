@@ -18,7 +18,7 @@ class owned_pieces {
  public:
   owned_pieces(const array_table& table, const weight_arrays& weights, const shard_array& gradients,
                const std::vector<shard_array>& states)
-      : waves(table.places.waves().size()),
+      : waves(table.waves.size()),
         elements_(table.owned_elements),
         chunk_size_(table.update_chunk) {
     // Each `step_array`, or null for one that is absent.
@@ -46,7 +46,7 @@ class owned_pieces {
         const bool in_memory = array != nullptr && !array->on_disk();
         memory.starts.push_back(in_memory ? array->bytes_at(mine).data() : nullptr);
       }
-      waves[table.places.wave_of(mine.tensor)].push_back(std::move(memory));
+      waves[table.wave_of(mine.tensor)].push_back(std::move(memory));
     }
   }
 
@@ -76,7 +76,7 @@ class owned_pieces {
     return all;
   }
 
-  /// The pieces in each of the placement's waves.
+  /// The pieces in each wave.
   std::vector<piece_list> waves;
   /// Each `step_array`. One that is absent has no width, and one in memory has no file.
   std::vector<file_stream> streams;

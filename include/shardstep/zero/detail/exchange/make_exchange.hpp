@@ -1,0 +1,23 @@
+#pragma once
+
+// The exchange for a store.
+
+#include <cstddef>
+#include <memory>
+
+#include <shardstep/zero/detail/exchange/in_place_exchange.hpp>
+#include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
+
+namespace shardstep::detail {
+
+/// Only a store that reduces needs `receive_bytes`.
+inline std::unique_ptr<exchange> make_exchange(const array_table& table, const engine_setup& setup,
+                                               const checked_queue& queue,
+                                               std::size_t receive_bytes = 0) {
+  if (table.in_place) {
+    return std::make_unique<in_place_exchange>(table, queue, setup.shared);
+  }
+  return std::make_unique<ordered_exchange>(table.places, queue, receive_bytes);
+}
+
+}  // namespace shardstep::detail
