@@ -11,4 +11,13 @@ inline double status_mib(const char* key) {
   return static_cast<double>(kib.value_or(0)) / 1024;
 }
 
+/// This process's peak resident memory, with pages that it shares divided among those that map
+/// them. So the figures of a host's processes add up.
+inline double own_peak_mib() {
+  namespace detail = shardstep::detail;
+  const auto own_kib = detail::number_after(detail::read_text("/proc/self/smaps_rollup"), "Pss:");
+  return status_mib("VmHWM:") - status_mib("VmRSS:") +
+         static_cast<double>(own_kib.value_or(0)) / 1024;
+}
+
 }  // namespace bench

@@ -22,7 +22,7 @@ namespace ss = shardstep;
 /// Fills `values` from a normal distribution, repeating after more than a branch predictor holds.
 template <class T>
 void fill_at_random(std::span<T> values, float deviation) {
-  static std::mt19937 engine;  // NOLINT(cert-msc51-cpp): the same values on each run
+  thread_local std::mt19937 engine;  // NOLINT(cert-msc51-cpp): the same values on each run
   std::normal_distribution<float> normal(0.0F, deviation);
   const std::span<T> period = values.first(std::min<std::size_t>(values.size(), 1U << 18U));
   std::ranges::generate(period, [&] { return T(normal(engine)); });

@@ -1,4 +1,4 @@
-"""Runs zero_benchmark on 2 processes of 1 thread, and with --peers DeepSpeed and FSDP2 in turn."""
+"""Runs zero_benchmark on 2 ranks of 1 thread, and with --peers each peer in turn with it."""
 
 import argparse
 import json
@@ -12,27 +12,47 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 RANKS = 2
-PAPER_BYTES = {1: 10, 2: 9, 3: 8}
+STAGES = 1, 2, 3
 UNIT = 2048 * 2048
 
 Figures = dict[str, float]
+Settings = dict[str, dict[str, Any]]
+
+# A transport and an exchange, by the name that the tables give them.
+WAYS = {
+    "threads, in place": ("threads", "in-place"),
+    "MPI, in place": ("shm", "in-place"),
+    "MPI, copying": ("shm", "copying"),
+    "MPI, copying over TCP": ("tcp", "copying"),
+}
 
 
-def peer_settings() -> dict[str, dict[str, Any]]:
+def peers_over_tcp() -> Settings:
     buckets = {"reduce_bucket_size": UNIT, "allgather_bucket_size": UNIT}
     stage_3 = {"reduce_bucket_size": UNIT, "stage3_prefetch_bucket_size": UNIT}
-    settings: dict[str, dict[str, Any]] = {}
+    settings: Settings = {}
     for stage, small in ((1, buckets), (2, buckets), (3, stage_3)):
         variants: list[tuple[str, str, dict[str, Any]]] = [
             ("defaults", "deepspeed", {}),
             ("unit-sized buckets, PyTorch's fused AdamW", "torch", small),
         ]
         for name, optimizer, more in variants:
-            zero = {"stage": stage} | more
-            settings[f"DeepSpeed stage {stage}, {name}"] = {"optimizer": optimizer, "zero": zero}
-    settings["FSDP2, weights kept for the backward pass"] = {"reshard": False}
-    settings["FSDP2, weights gathered again"] = {"reshard": True}
+            settings[f"DeepSpeed stage {stage}, {name}"] = {
+                "imports": "deepspeed",
+                "optimizer": optimizer,
+                "zero": {"stage": stage} | more,
+            }
+    fsdp = {"imports": "torch.distributed.fsdp"}
+    settings["FSDP2, weights kept for the backward pass"] = fsdp | {"reshard": False}
+    settings["FSDP2, weights gathered again"] = fsdp | {"reshard": True}
     return settings
+
+
+def peers_on_shared_memory() -> Settings:
+    return {
+        f"PyTorch by hand, in chunks of 2^{bits}": {"imports": "torch", "chunk": 1 << bits}
+        for bits in (16, 17, 18, 19, 21)
+    }
 
 
 def last_object(output: str) -> Figures:
@@ -40,17 +60,24 @@ def last_object(output: str) -> Figures:
     return figures
 
 
-def run_ours(program: Path, scenario: str, stage: int) -> Figures:
-    command = [HERE.parents[1] / "scripts/mpi-local", "shm", RANKS, program, scenario, stage]
+def run_ours(program: Path, way: str, scenario: str, stage: int) -> Figures:
+    transport, exchange = WAYS[way]
+    mpi = [HERE.parents[1] / "scripts/mpi-local", transport, RANKS, program, "mpi"]
+    command = [
+        *([program, "threads"] if transport == "threads" else mpi),
+        exchange,
+        scenario,
+        stage,
+    ]
     done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True)
     return last_object(done.stdout)
 
 
 def run_peer(setting: dict[str, Any]) -> Figures | str:
     """The figures, or the last line of a rank that failed."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         logs = [Path(folder, f"rank{rank}.log") for rank in range(RANKS)]
-        command = [sys.executable, HERE / "peer_rank.py", f"{folder}/meet", json.dumps(setting)]
+        command = [sys.executable, HERE / "peer_rank.py", folder, json.dumps(setting)]
         ranks = []
         for rank, log in enumerate(logs):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": RANKS, "LOCAL_SIZE": RANKS}
@@ -83,41 +110,43 @@ def print_head(*titles: str) -> None:
 
 
 def report_alone(program: Path) -> None:
-    print_head("Stage", "ns", "waiting", "without overlap", "bytes sent", "peak bytes", "in paper")
-    for stage, paper in PAPER_BYTES.items():
-        ours, serial = (run_ours(program, name, stage) for name in ("iteration", "serial"))
-        figures = ours["ns"], ours["waiting_ns"], serial["ns"], ours["sent_bytes"]
-        print_row(stage, *(f"{x:.2f}" for x in (*figures, ours["peak_bytes"])), paper)
+    def print_by_stage(way: str, scenario: str, form: str) -> None:
+        cells = (form.format(**run_ours(program, way, scenario, stage)) for stage in STAGES)
+        print_row(way, *cells)
 
-    print_head("Case", "Stage", "ms", "reference", "ratio")
-    for scenario in ("small-units", "checks", "idle-passes"):
-        for stage in PAPER_BYTES:
-            ours = run_ours(program, scenario, stage)
-            times = (f"{ours[key]:.2f}" for key in ("ms", "reference_ms"))
-            print_row(scenario, stage, *times, f"{ours['ratio']:.3f}")
+    stages = [f"stage {stage}" for stage in STAGES]
+    print_head("Over a bare step", *stages)
+    for way in WAYS:
+        print_by_stage(way, "bare-step", "{ratio:.2f} ({ms:.0f} ms)")
+    print_head("ns, host bytes and bytes sent per parameter", *stages)
+    for way in WAYS:
+        print_by_stage(way, "iteration", "{ns:.2f}, {peak_bytes:.1f}, {sent_bytes:.2f}")
+    for scenario in ("small-units", "checks", "no-overlap", "idle-passes"):
+        print_head(scenario, *stages)
+        for way in ("MPI, in place", "MPI, copying"):
+            print_by_stage(way, scenario, "{ratio:.3f}")
 
 
-def report_against_peers(program: Path) -> None:
-    print_head("Setting", "ns per parameter", "peak bytes per parameter")
-    ours: dict[int, list[float]] = {2: [], 3: []}
+def report_against(peers: Settings, program: Path, way: str) -> None:
+    """Our runs take turns with the peers', so that all meet the same load on the machine."""
+    print_head("Setting", "ns per parameter", "host bytes per parameter")
+    ours: dict[int, list[Figures]] = {stage: [] for stage in STAGES}
     fastest = float("inf")
-    for turn, (name, setting) in enumerate(peer_settings().items()):
-        stage = 2 + turn % 2
-        ours[stage].append(run_ours(program, "iteration", stage)["ns"])
+    for name, setting in peers.items():
+        for stage, runs in ours.items():
+            runs.append(run_ours(program, way, "iteration", stage))
         peer = run_peer(setting)
         if isinstance(peer, str):
             print_row(name, f"failed: {peer}", "")
         else:
-            print_row(name, f"{peer['ns']:.1f}", f"{peer['peak_bytes']:.1f}")
+            print_row(name, f"{peer['ns']:.2f}", f"{peer['peak_bytes']:.1f}")
             fastest = min(fastest, peer["ns"])
     if fastest == float("inf"):
         sys.exit("no peer ran")
-
-    print_head("Stage", "ns per parameter", "range", "against the fastest peer")
-    for stage, times in ours.items():
-        ns = statistics.median(times)
-        spread = f"{min(times):.2f}-{max(times):.2f}"
-        print_row(stage, f"{ns:.2f}", spread, f"{fastest / ns:.1f}x")
+    for stage, runs in ours.items():
+        ns, peak = (statistics.median(run[key] for run in runs) for key in ("ns", "peak_bytes"))
+        speed = f"{ns:.2f}, {fastest / ns:.2f} times as fast as the best"
+        print_row(f"shardstep stage {stage}, {way}", speed, f"{peak:.1f}")
 
 
 def main() -> None:
@@ -125,7 +154,11 @@ def main() -> None:
     parser.add_argument("program", type=Path, help="zero_benchmark")
     parser.add_argument("--peers", action="store_true")
     arguments = parser.parse_args()
-    (report_against_peers if arguments.peers else report_alone)(arguments.program)
+    if arguments.peers:
+        report_against(peers_on_shared_memory(), arguments.program, "MPI, in place")
+        report_against(peers_over_tcp(), arguments.program, "MPI, copying over TCP")
+    else:
+        report_alone(arguments.program)
 
 
 if __name__ == "__main__":

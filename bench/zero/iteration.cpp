@@ -1,13 +1,13 @@
-// Times whole ZeRO iterations over MPI, with forward and backward passes that are nearly free.
-// Rank 0 prints one JSON object. compare_zero.py starts it, and makes the tables.
-//
-//   zero_benchmark iteration|serial|small-units|checks|idle-passes STAGE
+// Times whole ZeRO iterations on 2 ranks of one thread, with forward and backward passes that are
+// nearly free. Rank 0 prints one JSON object. compare_zero.py starts it, and makes the tables.
 
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstring>
+#include <exception>
 #include <iostream>
+#include <numeric>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -15,17 +15,22 @@
 #include <utility>
 #include <vector>
 
-#include <sys/resource.h>
-
 #include <shardstep/mpi.hpp>
 
 #include "../equal_units.hpp"
+#include "../process_memory.hpp"
+#include "../tensor.hpp"
 #include "../timing.hpp"
 
 namespace {
 
 namespace ss = shardstep;
 using seconds = std::chrono::duration<double>;
+
+constexpr int thread_ranks = 2;
+constexpr const char* usage =
+    "usage: zero_benchmark threads|mpi in-place|copying SCENARIO STAGE\n"
+    "SCENARIO is iteration, bare-step, no-overlap, small-units, checks or idle-passes\n";
 
 struct workload {
   std::size_t units = 32;
@@ -35,36 +40,57 @@ struct workload {
   seconds idle{0};
 };
 
+/// Seconds on the slowest rank.
+template <class Work>
+double time_on_all(ss::communicator_ref ranks, Work work) {
+  static_cast<void>(ss::gather_values(ranks, 0));
+  return std::ranges::max(ss::gather_values(ranks, bench::seconds_for(work)));
+}
+
+/// The norm and the update of the same parameters without ZeRO. Each rank takes an equal part, as a
+/// thread of one step would, and the ranks never wait for each other.
+class bare_step {
+ public:
+  bare_step(const workload& work, ss::communicator_ref ranks)
+      : size_(work.units * work.unit_size / static_cast<std::size_t>(ranks.size())),
+        tensors_(bench::tensor<ss::adamw, ss::precision::mixed_bf16>::make(
+            device_, 1, size_, ss::default_memory(device_))) {}
+
+  void iterate() {
+    tensors_[0].with_spans(0, size_, [&](auto weights, auto gradient, auto... states) {
+      const double factor = ss::clip_factor(ss::grad_norm(device_, gradient), 1.0);
+      ss::step(device_, ss::adamw{}, {.step = 1000, .grad_scale = factor}, weights, gradient,
+               states...);
+    });
+  }
+
+ private:
+  ss::cpu<> device_{.threads = 1};
+  std::size_t size_;
+  std::vector<bench::tensor<ss::adamw, ss::precision::mixed_bf16>> tensors_;
+};
+
 class job {
  public:
   job(const workload& work, int stage, ss::communicator_ref ranks)
       : idle_(work.idle),
-        ranks_(ranks),
         optimizer_(bench::equal_units(work.units, work.unit_size), {}, ss::zero_stage{stage}, ranks,
                    work.options, {.threads = 1}) {
     optimizer_.initialize([](ss::tensor_id, std::size_t, std::span<float> values) {
       std::fill(values.begin(), values.end(), 0.5F);
     });
+    if (work.options.share_memory && optimizer_.exchange() != "in place") {
+      throw std::runtime_error("the exchange is " + optimizer_.exchange());
+    }
     iterate();
     iterate();
   }
 
-  /// Seconds on the slowest rank.
-  double time_iteration() {
-    static_cast<void>(ss::gather_values(ranks_, 0));
-    return largest(bench::seconds_for([&] { iterate(); }));
-  }
-
-  [[nodiscard]] double largest(double mine) const {
-    const std::vector<double> all = ss::gather_values(ranks_, mine);
-    return *std::max_element(all.begin(), all.end());
-  }
   [[nodiscard]] double parameters() const {
     return static_cast<double>(optimizer_.layout().parameters());
   }
   [[nodiscard]] ss::traffic_counters traffic() const { return optimizer_.traffic(); }
 
- private:
   /// The forward pass reads one weight of each unit, and the backward pass writes every gradient.
   void iterate() {
     const std::vector<ss::unit_id>& units = optimizer_.layout().units();
@@ -90,82 +116,92 @@ class job {
     }
   }
 
+ private:
   seconds idle_;
-  ss::communicator_ref ranks_;
   ss::sharded_optimizer<ss::adamw, ss::precision::mixed_bf16, ss::zero_stage> optimizer_;
 };
 
 std::string time_alone(const workload& work, int stage, ss::communicator_ref ranks) {
   constexpr std::size_t rounds = 15;
+  const double at_start =
+      ss::gather_values(ranks, bench::own_peak_mib())[static_cast<std::size_t>(ranks.rank())];
   job timed(work, stage, ranks);
   const ss::traffic_counters before = timed.traffic();
   std::vector<double> times(rounds);
-  std::generate(times.begin(), times.end(), [&] { return timed.time_iteration(); });
+  std::ranges::generate(times, [&] { return time_on_all(ranks, [&] { timed.iterate(); }); });
   const ss::traffic_counters used = timed.traffic() - before;
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
+  const std::vector<double> peaks = ss::gather_values(ranks, bench::own_peak_mib() - at_start);
+  const double host_mib =
+      std::accumulate(peaks.begin(), peaks.end(), 0.0) / ranks.ranks_in_process();
   const double all_rounds = rounds * timed.parameters();
   return ss::detail::concat(
       R"({"ns": )", 1e9 * bench::median_of(times) / timed.parameters(), R"(, "peak_bytes": )",
-      timed.largest(1024.0 * static_cast<double>(usage.ru_maxrss)) / timed.parameters(),
-      R"(, "sent_bytes": )",
-      static_cast<double>(used.weight_bytes + used.gradient_bytes) / all_rounds,
-      R"(, "waiting_ns": )", 1e9 * used.waiting.count() / all_rounds, "}");
+      0x1p20 * host_mib / timed.parameters(), R"(, "sent_bytes": )",
+      static_cast<double>(used.weight_bytes + used.gradient_bytes) / all_rounds, "}");
 }
 
 /// The two take turns. The ratio is the median of the rounds' ratios.
-std::string time_against(const workload& work, const workload& reference, std::size_t rounds,
-                         int stage, ss::communicator_ref ranks) {
-  job first(work, stage, ranks);
-  job second(reference, stage, ranks);
-  std::vector<double> firsts;
-  std::vector<double> seconds_taken;
+template <class Reference>
+std::string time_against(job timed, Reference reference, std::size_t rounds,
+                         ss::communicator_ref ranks) {
+  std::vector<double> times;
+  std::vector<double> reference_times;
   std::vector<double> ratios;
   for (std::size_t round = 0; round < rounds; ++round) {
-    firsts.push_back(first.time_iteration());
-    seconds_taken.push_back(second.time_iteration());
-    ratios.push_back(firsts.back() / seconds_taken.back());
+    times.push_back(time_on_all(ranks, [&] { timed.iterate(); }));
+    reference_times.push_back(time_on_all(ranks, [&] { reference.iterate(); }));
+    ratios.push_back(times.back() / reference_times.back());
   }
-  return ss::detail::concat(R"({"ms": )", 1e3 * bench::median_of(firsts), R"(, "reference_ms": )",
-                            1e3 * bench::median_of(seconds_taken), R"(, "ratio": )",
+  return ss::detail::concat(R"({"ms": )", 1e3 * bench::median_of(times), R"(, "reference_ms": )",
+                            1e3 * bench::median_of(reference_times), R"(, "ratio": )",
                             bench::median_of(ratios), "}");
 }
 
-std::string run(const std::string& scenario, int stage, ss::communicator_ref ranks) {
+std::string run(bool in_place, const std::string& scenario, int stage, ss::communicator_ref ranks) {
   workload usual;
-  workload serial;
-  serial.options.overlap = false;
-  if (scenario == "iteration" || scenario == "serial") {
-    return time_alone(scenario == "serial" ? serial : usual, stage, ranks);
+  usual.options.share_memory = in_place;
+  workload other = usual;
+  const auto at_stage = [&](const workload& work) { return job(work, stage, ranks); };
+  if (scenario == "iteration") {
+    return time_alone(usual, stage, ranks);
+  }
+  if (scenario == "bare-step") {
+    return time_against(at_stage(usual), bare_step(usual, ranks), 21, ranks);
   }
   if (scenario == "small-units") {
-    return time_against({1000, 1024}, {1, std::size_t{1000} * 1024}, 201, stage, ranks);
+    return time_against(at_stage({1000, 1024, usual.options}),
+                        at_stage({1, std::size_t{1000} * 1024, usual.options}), 201, ranks);
   }
   if (scenario == "checks") {
     // The same calls, checks and messages with next to no data: an upper bound on the checks.
-    workload empty{.unit_size = 1};
-    empty.options.buckets = {.largest_resident_unit = 0, .update_wave = 1};
-    return time_against(empty, usual, 15, stage, ranks);
+    other.unit_size = 1;
+    other.options.buckets = {.largest_resident_unit = 0, .update_wave = 1};
+    return time_against(at_stage(other), at_stage(usual), 15, ranks);
   }
-  if (scenario == "idle-passes") {
-    usual.idle = serial.idle = std::chrono::milliseconds{3};
-    return time_against(usual, serial, 9, stage, ranks);
+  if (scenario == "no-overlap" || scenario == "idle-passes") {
+    other.options.overlap = false;
+    usual.idle = other.idle = std::chrono::milliseconds{scenario == "idle-passes" ? 3 : 0};
+    return time_against(at_stage(usual), at_stage(other), 9, ranks);
   }
-  throw std::invalid_argument("unknown scenario '" + scenario + "'");
+  throw std::invalid_argument(usage);
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
-  if (words.size() != 3) {
-    std::cerr << "usage: zero_benchmark iteration|serial|small-units|checks|idle-passes STAGE\n";
+  if (words.size() != 5) {
+    std::cerr << usage;
     return 2;
   }
-  ss::run_mpi([&](ss::mpi_communicator& ranks) {
-    const std::string result = run(words[1], std::stoi(words[2]), ranks);
+  const auto as_rank = [&](ss::communicator_ref ranks) {
+    const std::string result = run(words[2] == "in-place", words[3], std::stoi(words[4]), ranks);
     if (ranks.rank() == 0) {
       std::cout << result << '\n';
     }
-  });
+  };
+  words[1] == "mpi" ? ss::run_mpi(as_rank) : ss::run_ranks(thread_ranks, as_rank);
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

@@ -1,4 +1,4 @@
-"""One rank of a DeepSpeed or FSDP2 job on the CPU, over gloo: the iteration of iteration.cpp.
+"""One rank of a peer's job on the CPU: the iteration of iteration.cpp.
 
 Rank 0 ends by printing one JSON object. compare_zero.py starts the ranks.
 """
@@ -6,15 +6,17 @@ Rank 0 ends by printing one JSON object. compare_zero.py starts the ranks.
 import importlib
 import json
 import os
-import resource
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from by_hand import ByHand
 
 UNITS = 32
 SIDE = 2048
@@ -102,31 +104,44 @@ def with_fsdp(reshard: bool) -> Callable[[], float]:
     return iterate
 
 
-def largest(mine: float) -> float:
+def over_ranks(operation: Any, mine: float) -> float:  # noqa: ANN401
     value = torch.tensor(mine, dtype=torch.float64)
-    dist.all_reduce(value, dist.ReduceOp.MAX)
+    dist.all_reduce(value, operation)
     return float(value)
 
 
+def memory_bytes() -> tuple[int, int]:
+    """What this process holds now, and held at its peak. Shared pages are divided among sharers."""
+    text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
+    size = {key: 1024 * int(kib) for key, kib in re.findall(r"(\w+):\s+(\d+) kB", text)}
+    return size["Pss"], size["Pss"] + size["VmHWM"] - size["VmRSS"]
+
+
 def main() -> None:
-    meeting_file, setting = sys.argv[1], json.loads(sys.argv[2])
+    folder, setting = Path(sys.argv[1]), json.loads(sys.argv[2])
     torch.set_num_threads(1)
+    importlib.import_module(setting.pop("imports"))
     dist.init_process_group(
         "gloo",
-        init_method=f"file://{meeting_file}",
+        init_method=f"file://{folder}/meet",
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
-    iterate = with_fsdp(**setting) if "reshard" in setting else with_deepspeed(**setting)
+    imports, _ = memory_bytes()
+    iterate: Callable[[], float]
+    if "chunk" in setting:
+        iterate = ByHand(folder, UNITS, SIDE * SIDE, **setting)
+    else:
+        iterate = with_fsdp(**setting) if "reshard" in setting else with_deepspeed(**setting)
     losses, times = [], []
     for _ in range(WARM_UP + ROUNDS):
         dist.barrier()
         start = time.perf_counter()
         losses.append(iterate())
-        times.append(largest(time.perf_counter() - start))
+        times.append(over_ranks(dist.ReduceOp.MAX, time.perf_counter() - start))
     if not losses[-1] < losses[0]:
         sys.exit(f"the weights did not move, so the time means nothing: {losses}")
-    peak = largest(1024.0 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peak = over_ranks(dist.ReduceOp.SUM, memory_bytes()[1] - imports)
     if dist.get_rank() == 0:
         ns = 1e9 * statistics.median(times[WARM_UP:]) / PARAMETERS
         print(json.dumps({"ns": ns, "peak_bytes": peak / PARAMETERS}), flush=True)

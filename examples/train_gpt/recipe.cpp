@@ -2,13 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <variant>
 
 #include <shardstep/deepspeed/read_config.hpp>
-#include <shardstep/storage/parameter_bytes.hpp>
 
 #include "schedule.hpp"
 
