@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "hangs/on_mpi.hpp"
@@ -49,9 +50,34 @@ TEST_CASE("MPI gives the bits of thread ranks") {
   CAPTURE(name_of(run));
   const outcome expected = train(run);
   const auto differences = launch_mpi(run.ranks, {}, [&](ss::communicator_ref ranks, const auto&) {
-    return difference(trainer(run, ranks).finish(), expected);
+    trainer self(run, ranks);
+    const bool as_asked = (self->exchange() == "in place") == run.how.options.share_memory;
+    return as_asked ? difference(self.finish(), expected) : self->exchange();
   });
   CHECK(differences == std::vector(differences.size(), std::string{none}));
+}
+
+TEST_CASE("the shared memory is what the plans say, and is all reserved at construction") {
+  job run = job_at(GENERATE(0, 1, 2, 3), 3);
+  run.how.layout.add_unit("large", {{.name = "large", .shape = {1'000'001}}});
+  const auto planned =
+      static_cast<double>(3 * ss::plan_memory(run.how.layout, shape_of(run)).shared);
+  const auto taken = launch_mpi(3, {}, [&](ss::communicator_ref ranks, const auto&) {
+    const auto made = make_optimizer(run.how, ranks);
+    std::ifstream maps("/proc/self/maps");
+    std::string line;
+    while (std::getline(maps, line) && line.find("/dev/shm/#") == std::string::npos) {
+    }
+    struct stat file{};
+    const std::string path = "/proc/self/map_files/" + line.substr(0, line.find(' '));
+    return stat(path.c_str(), &file) == 0 ? std::to_string(file.st_blocks * 512) : std::string{};
+  });
+  if (taken[0].empty()) {
+    WARN("skipped: the size of the shared memory, which only root may look up");
+  } else {
+    CHECK(std::stod(taken[0]) >= planned);
+    CHECK(std::stod(taken[0]) <= planned + 32'768);
+  }
 }
 
 TEST_CASE("processes copy if one of them may not have a file of the size that sharing takes") {

@@ -49,7 +49,7 @@ class nccl_communicator final : public detail::nccl_session {
 
   ~nccl_communicator() override {
     if (home.is_away()) {
-      detail::leave_to_parent(stream_, on_host_, on_device_);
+      detail::never_destroy(stream_, on_host_, on_device_);
     }
   }
 

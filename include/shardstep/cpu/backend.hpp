@@ -51,7 +51,7 @@ struct backend<cpu<Isa>> {
                      const tensor_view<Precision, Rule::state_count>& tensor, std::size_t size) {
     const auto kernel = update_kernel_for<Rule, Precision>(device);
     in_parallel(device, size, [&](part share) {
-      with_tuned_prefetch(address_of(kernel), size, 1, share,
+      with_tuned_prefetch(address_of(kernel), size, 1, size < elements_beyond_cache, share,
                           [&](index_range range, prefetch ahead) {
                             kernel({{rule.at_step(context.step),
                                      static_cast<float>(context.grad_scale), key_of(context)},
@@ -83,7 +83,8 @@ struct backend<cpu<Isa>> {
     const auto kernel = norm_kernel_for<T>(device);
     return sum_in_parallel(device, elements.size(), [&](part share) {
       exact_sum sum;
-      with_tuned_prefetch(address_of(kernel), elements.size(), 1, share,
+      with_tuned_prefetch(address_of(kernel), elements.size(), 1,
+                          elements.size() < elements_beyond_cache, share,
                           [&](index_range range, prefetch ahead) {
                             kernel(elements.data() + range.begin, range.size(), ahead, sum);
                           });
@@ -132,7 +133,8 @@ struct backend<cpu<Isa>> {
     });
     return sum_in_parallel(device, pieces.padded_size(), [&](part share) {
       exact_sum sum;
-      for_each_tuned(address_of(kernel), pieces, share,
+      // However little there is, other cores wrote most of it.
+      for_each_tuned(address_of(kernel), pieces, false, share,
                      [&](std::size_t index, index_range range, prefetch ahead) {
                        const std::size_t first = pieces.spans()[index].begin;
                        kernel(task, {first + range.begin, first + range.end}, ahead, sum);
@@ -171,9 +173,9 @@ struct backend<cpu<Isa>> {
 
   /// Calls `visit(array, range within it, prefetch)` for each stretch that belongs to `share`.
   template <class Visit>
-  static void for_each_tuned(std::uintptr_t kernel, const block_sequence& arrays, part share,
-                             Visit visit) {
-    with_tuned_prefetch(kernel, arrays.padded_size(), arrays.spans().size(), share,
+  static void for_each_tuned(std::uintptr_t kernel, const block_sequence& arrays, bool in_cache,
+                             part share, Visit visit) {
+    with_tuned_prefetch(kernel, arrays.padded_size(), arrays.spans().size(), in_cache, share,
                         [&](index_range stretch, prefetch ahead) {
                           arrays.for_each_in(stretch, [&](std::size_t index, index_range range) {
                             visit(index, range, ahead);
@@ -210,7 +212,7 @@ struct backend<cpu<Isa>> {
     const block_sequence& blocks = table.gradients.blocks;
     const bool beyond_cache = blocks.padded_size() >= elements_beyond_cache;
     for_each_tuned(
-        address_of(kernel), blocks, share,
+        address_of(kernel), blocks, !beyond_cache, share,
         [&](std::size_t index, index_range range, prefetch ahead) {
           const auto& entry = table.entries[index];
           if (entry.factors != factors) {
@@ -245,7 +247,8 @@ struct backend<cpu<Isa>> {
   template <class Kernel, class T>
   static squared_norm sum_part(Kernel kernel, const span_list<T>& arrays, part share) {
     exact_sum sum;
-    for_each_tuned(address_of(kernel), arrays.blocks, share,
+    for_each_tuned(address_of(kernel), arrays.blocks,
+                   arrays.blocks.padded_size() < elements_beyond_cache, share,
                    [&](std::size_t index, index_range range, prefetch ahead) {
                      prefetch_start(arrays, index + 2, ahead);
                      kernel(arrays.starts[index] + range.begin, range.size(), ahead, sum);

@@ -33,7 +33,7 @@ SHARDSTEP_INLINE bool starts_cache_line(const void* address) {
 ///
 /// Not a lambda: GCC deletes a call to a function that only prefetches, unless it inlines it first.
 struct prefetch {
-  /// The cache to load into, 1 or 2. With 0 all is left to the hardware.
+  /// The cache to load into, 1 or 2. With 0, kernels never call it, and leave all to the hardware.
   std::uint32_t level = 0;
   /// How far ahead, in the widest array.
   std::uint32_t bytes = 0;

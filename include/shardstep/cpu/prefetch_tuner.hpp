@@ -110,14 +110,15 @@ inline prefetch_tuner<>& tuner_with_key(std::uintptr_t key) {
 
 /// Calls `work(range, prefetch)` over one thread's `share` of a call on `size` elements in so many
 /// `tensors`. Each kernel is tuned apart: on one thread and on several, for long tensors and for
-/// short ones. A call that may fit in the cache would mislead a trial, so it only takes the
+/// short ones. A call whose data may be `in_cache` would mislead a trial, so it only takes the
 /// verdict.
 inline void with_tuned_prefetch(std::uintptr_t kernel, std::size_t size, std::size_t tensors,
-                                part share, function_ref<void(index_range, prefetch)> work) {
+                                bool in_cache, part share,
+                                function_ref<void(index_range, prefetch)> work) {
   const bool are_short = tensors > 1 && size / tensors < long_stretch;
   prefetch_tuner<>& tuner =
       tuner_with_key((kernel << 2U) + (are_short ? 2 : 0) + (share.count > 1 ? 1 : 0));
-  if (size < elements_beyond_cache) {
+  if (in_cache) {
     work(share.of(size), tuner.best());
   } else {
     tuner.run(share.of(size), work);

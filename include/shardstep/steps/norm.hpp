@@ -31,7 +31,7 @@ template <compute_device Device, update_rule Rule, precision_policy Precision>
 template <compute_device Device, update_rule Rule, precision_policy Precision>
 [[nodiscard]] squared_norm sum_squares(const Device& device,
                                        const tensor_list<Rule, Precision>& tensors, part share) {
-  return detail::backend<Device>::sum_squares(device, table_of(tensors).gradients, share);
+  return detail::backend<Device>::sum_squares(device, table_as_added(tensors).gradients, share);
 }
 
 /// The L2 norm of a gradient or of a list's gradients. It is finite whenever every element is,

@@ -74,7 +74,7 @@ template <compute_device Device, update_rule Rule, precision_policy Precision>
 void step(const Device& device, const Rule& rule, const step_context& context,
           const tensor_list<Rule, Precision>& tensors, part share) {
   detail::check_list_step(rule, context, tensors);
-  detail::backend<Device>::update(device, rule, context, table_of(tensors), share);
+  detail::backend<Device>::update(device, rule, context, table_as_added(tensors), share);
 }
 
 /// Chosen only for wrong arguments, to report the first mistake in one line.

@@ -154,6 +154,9 @@ class tensor_list {
   [[nodiscard]] std::size_t size() const { return table_.entries.size(); }
 
   friend const auto& table_of(const tensor_list& list) { return list.table_; }
+  /// What a `part` divides. Its order does not depend on addresses, so it is the same in any
+  /// process.
+  friend const auto& table_as_added(const tensor_list& list) { return list.as_added_; }
 
  private:
   template <class... States>
@@ -164,11 +167,13 @@ class tensor_list {
     const detail::checked_buffers<typename Precision::weights, Rule::state_count> buffers(
         weights, gradient, states...);
     claim(buffers.written(), buffers.gradient(), index);
-    table_.add(
-        {{weight_access::of(weights), gradient.data(), {{detail::as_stored(states).data()...}}},
-         factors,
-         {.tensor_id = index}},
-        gradient.size());
+    for (auto* table : {&table_, &as_added_}) {
+      table->add(
+          {{weight_access::of(weights), gradient.data(), {{detail::as_stored(states).data()...}}},
+           factors,
+           {.tensor_id = index}},
+          gradient.size());
+    }
     // Sorting each time the list has grown by a sixteenth keeps the cost of all `add`s at n log n.
     if (size() >= next_sort_) {
       table_.sort_by_address();
@@ -189,6 +194,7 @@ class tensor_list {
   }
 
   detail::table_for<Rule, Precision> table_;
+  detail::table_for<Rule, Precision> as_added_;
   detail::address_claims claims_;
   std::size_t next_sort_ = 16;
 };

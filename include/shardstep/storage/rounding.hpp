@@ -51,8 +51,9 @@ class rounding_key {
   }
 
   /// The hashes of the elements from `i`, for `draw_from`. Paired words must start a pair, and get
-  /// one hash for each. Other words get one for each element, in which an even element has the
-  /// lower half moved up: that moves up the lower half of each output too.
+  /// one hash for each pair. Other words get one for each element: the pair's for an odd element,
+  /// and for an even one the pair's shifted left by 16 bits. The upper half of its product with any
+  /// multiplier is then the lower half of the pair's, so both kinds of words draw the same bits.
   template <class Words>
   [[nodiscard]] SHARDSTEP_INLINE auto hash(std::size_t i) const {
     if constexpr (paired_words<Words>) {

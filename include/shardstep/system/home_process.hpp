@@ -47,7 +47,7 @@ class home_process {
 
 /// Takes over what smart pointers own, and never destroys it.
 template <class... Owners>
-void leave_to_parent(Owners&... owners) {
+void never_destroy(Owners&... owners) {
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the leak is the purpose
   (static_cast<void>(new Owners(std::move(owners))), ...);
 }

@@ -84,6 +84,13 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
     runnable_.notify_one();
   }
 
+  /// Leaves the tasks that are posted next to a caller who waits for them. The worker's own thread
+  /// takes them only if none has within `grace`.
+  void hold_back(std::chrono::milliseconds grace) {
+    const std::scoped_lock lock(mutex_);
+    held_until_ = std::chrono::steady_clock::now() + grace;
+  }
+
   /// From within a task: whether the worker's own thread is running it.
   [[nodiscard]] bool is_this_thread() const {
     return std::this_thread::get_id() == thread_.get_id();
@@ -142,7 +149,11 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
       if (stopping_) {
         return;
       }
-      run_next(lock);
+      if (const auto until = held_until_; std::chrono::steady_clock::now() < until) {
+        runnable_.wait_until(lock, until);
+      } else {
+        run_next(lock);
+      }
     }
   }
 
@@ -159,6 +170,7 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
         run_next(lock);
       }
     }
+    held_until_ = {};
     if (done_ < posted_) {
       runnable_.notify_one();
     }
@@ -195,6 +207,7 @@ class serial_worker : public std::enable_shared_from_this<serial_worker> {
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;
   std::thread::id runner_;  ///< The thread that is running a task, if any is.
+  std::chrono::steady_clock::time_point held_until_;
   std::exception_ptr failure_;
   bool stopping_ = false;
   std::thread thread_;

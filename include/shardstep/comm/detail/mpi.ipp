@@ -24,7 +24,7 @@ SHARDSTEP_DETAIL_BODY mpi_communicator::mpi_communicator(MPI_Comm borrowed, mpi_
 
 SHARDSTEP_DETAIL_BODY mpi_communicator::~mpi_communicator() {
   if (session_->home.is_away()) {
-    detail::leave_to_parent(session_);
+    detail::never_destroy(session_);
     return;
   }
   session_->leave(std::uncaught_exceptions() > exceptions_at_start_

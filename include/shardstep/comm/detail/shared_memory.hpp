@@ -64,14 +64,15 @@ inline shared_memory share_among_threads(communicator_ref ranks, std::size_t byt
 }
 
 inline shared_memory share_among_processes(communicator_ref ranks, std::size_t bytes,
-                                           std::span<const index_range> own_parts) {
+                                           std::span<const index_range> own_parts,
+                                           std::size_t spoken_for) {
   std::optional<shared_file> file;
   shared_file::address address;
   shared_memory shared;
   shared.obstacle = obstacle_in(ranks, [&] {
     if (ranks.rank() == 0) {
-      const std::string shortage =
-          shortage_of_shared_memory(bytes, static_cast<std::size_t>(ranks.size()));
+      const std::string shortage = shortage_of_shared_memory(
+          saturating_sum(bytes, spoken_for), static_cast<std::size_t>(ranks.size()));
       address = shortage.empty() ? file.emplace(bytes).where() : throw resource_error(shortage);
     }
   });
@@ -90,11 +91,11 @@ inline shared_memory share_among_processes(communicator_ref ranks, std::size_t b
 
 /// Collective, for threads or MPI processes on one host. The ranks' `own_parts` together cover all
 /// `bytes`. Each rank reserves its own, so that they count against its limits and lie on its NUMA
-/// node.
+/// node. Processes leave room in /dev/shm for the bytes that are `spoken_for`.
 inline shared_memory share_memory(communicator_ref ranks, std::size_t bytes,
-                                  std::span<const index_range> own_parts) {
+                                  std::span<const index_range> own_parts, std::size_t spoken_for) {
   return threads_of(ranks) != nullptr ? share_among_threads(ranks, bytes)
-                                      : share_among_processes(ranks, bytes, own_parts);
+                                      : share_among_processes(ranks, bytes, own_parts, spoken_for);
 }
 
 }  // namespace shardstep::detail

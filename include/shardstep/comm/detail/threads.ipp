@@ -40,7 +40,7 @@ SHARDSTEP_DETAIL_BODY thread_communicator::thread_communicator(
 
 SHARDSTEP_DETAIL_BODY thread_communicator::~thread_communicator() {
   if (home_.is_away()) {
-    detail::leave_to_parent(shared_, worker_);
+    detail::never_destroy(shared_, worker_);
   } else if (shared_) {
     worker_->stop();
     shared_->close(detail::concat("rank ", rank_, detail::has_finished));
@@ -94,7 +94,7 @@ SHARDSTEP_DETAIL_BODY with_overlap::with_overlap(communicator_ref inner)
     : inner_(inner), worker_(std::make_shared<detail::serial_worker>()) {}
 
 SHARDSTEP_DETAIL_BODY with_overlap::~with_overlap() {
-  home_.is_away() ? detail::leave_to_parent(worker_) : worker_->stop();
+  home_.is_away() ? detail::never_destroy(worker_) : worker_->stop();
 }
 
 SHARDSTEP_DETAIL_BODY communicator_ref with_overlap::take_turn() {

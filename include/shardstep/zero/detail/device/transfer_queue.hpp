@@ -3,6 +3,7 @@
 // The two streams of a store, and the kernels that run on them. See "The life of a buffer" in
 // docs/design-notes.md.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
@@ -50,6 +51,14 @@ class transfer_queue {
       worker_->post(work);
     } else {
       work();
+    }
+  }
+
+  /// Leaves the work that is submitted next to the caller's threads, if the caller soon waits for
+  /// it.
+  void leave_to_caller() {
+    if (worker_ != nullptr) {
+      worker_->hold_back(std::chrono::milliseconds{100});
     }
   }
 

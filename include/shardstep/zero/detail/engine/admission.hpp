@@ -194,8 +194,17 @@ inline shared_memory try_to_share(lockstep& ranks, const partition& split, const
     return {{}, "sharing takes more address space than a rank may have (ulimit -v)"};
   }
   const array_table table(split, sharing, stores::all);
-  ranks.communicate(
-      [&] { shared = share_memory(ranks.ranks(), table.shared_bytes, table.own_shared_parts()); });
+  // Offload files that are kept in memory may well be in the same folder.
+  std::size_t files = 0;
+  ranks.all_or_none([&] {
+    const offload_options& offload = sharing.options.offload;
+    if (offload.states == tier::disk && current_folder_limits(offload.folder).in_memory) {
+      files = table.plan().disk.total() * table.places.world_size;
+    }
+  });
+  ranks.communicate([&] {
+    shared = share_memory(ranks.ranks(), table.shared_bytes, table.own_shared_parts(), files);
+  });
   return shared;
 }
 

@@ -303,13 +303,13 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
   if (home_.is_away()) {
-    leave_to_parent(lockstep_, shared_, weights_, gradients_, states_, updater_);
+    never_destroy(lockstep_, shared_, weights_, gradients_, states_, updater_);
   }
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
         states_ ? &states_->queue : nullptr}) {
     if (queue != nullptr && !(*queue)->drain() && shared_) {
-      leave_to_parent(shared_);  // MPI may still write to it.
+      never_destroy(shared_);  // MPI may still write to it.
     }
   }
 }

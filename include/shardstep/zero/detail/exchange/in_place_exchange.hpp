@@ -34,6 +34,7 @@ class in_place_exchange final : public exchange {
   /// Each sums its slice of them, and they meet again so that none overwrites what another reads.
   void reduce_scatter(const reduction& task, squared_norm* norm) override {
     const std::size_t slice_bytes = task.mine.size() * task.whole.width();
+    queue_->leave_to_caller();
     queue_.transfer(traffic_kind::gradients, slice_bytes, [=, this] {
       meet(queue_->ranks(), task.whole.bytes.data() - shared_, offsets_);
       for (std::size_t rank = 0; rank < sources_.size(); ++rank) {

@@ -63,7 +63,7 @@ struct array_spec {
   std::size_t offset = 0;
   std::size_t stride = 0;
 
-  /// The part that a rank reserves. Of a row that is only `readable`, it is that rank's own.
+  /// A rank's own part of a row that is `readable`.
   [[nodiscard]] index_range part_of(std::size_t rank) const {
     return {offset + (rank * stride), offset + ((rank + 1) * stride)};
   }
@@ -122,12 +122,19 @@ class array_table {
     return sum;
   }
 
-  /// What this rank reserves of the shared memory.
+  /// What this rank writes of the shared memory, and so reserves.
   [[nodiscard]] std::vector<index_range> own_shared_parts() const {
     std::vector<index_range> parts;
     for (const array_spec& row : rows_) {
-      if (row.stride > 0) {
+      if (row.shared == sharing::readable) {
         parts.push_back(row.part_of(places.rank));
+      }
+      for (std::size_t bucket = 0; row.shared == sharing::one_copy && bucket < places.buckets();
+           ++bucket) {
+        const index_range slice = row.width.bytes_of(places.slice(row.kind, bucket));
+        const std::size_t first =
+            row.offset + (slice.begin * places.world_size) + (places.rank * slice.size());
+        parts.push_back({first, first + slice.size()});
       }
     }
     return parts;
@@ -164,7 +171,7 @@ class array_table {
   std::size_t largest_prefetched = 0;
   /// Whether the backward pass writes straight into the sums of a bucket that is held whole. The
   /// gradients of every other unit are opened in one of `gradient_buffers`.
-  bool opens_in_place = false;
+  bool opens_sums = false;
   unit_buffers gradient_buffers;
   /// How many of their pool are beyond `max_open_gradients`.
   std::size_t spare_buffers = 0;
@@ -291,10 +298,10 @@ class array_table {
       share_last(sharing::readable);
     }
 
-    opens_in_place = !accumulates && !on_disk;
+    opens_sums = !accumulates && !on_disk;
     std::vector<std::size_t> sizes;
     for (const unit_id unit : places.model.units()) {
-      const bool needs_none = opens_in_place && places.holds_whole(held, places.bucket_of(unit));
+      const bool needs_none = opens_sums && places.holds_whole(held, places.bucket_of(unit));
       sizes.push_back(needs_none ? 0 : places.extent(segment::trained, unit).size());
     }
     // With overlap there is a spare, so that one is filled while another is still being sent.

@@ -15,14 +15,14 @@ namespace shardstep::detail {
 
 class gradient_store {
  public:
-  /// The queue has an event for each buffer.
+  /// The queue has an event for each buffer, and then one for the latest reduction.
   gradient_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
-      : queue(ranks, setup, table.gradient_buffers.count()),
+      : queue(ranks, setup, table.gradient_buffers.count() + 1),
         sums(table, setup, queue),
         max_micro_batches(static_cast<std::size_t>(setup.options.max_micro_batches)),
         places_(table.places),
         type_(setup.formats.gradient),
-        opens_in_place_(table.opens_in_place),
+        opens_sums_(table.opens_sums),
         reduces_promptly_(table.reduces_promptly),
         leases_(table.split, setup.options.max_open_gradients, table.spare_buffers,
                 setup.options.overlap && !reduces_promptly_),
@@ -64,18 +64,18 @@ class gradient_store {
     lease_ptr taken = take_lease(unit, spec.name);
     const any_span memory = memory_of(*taken);
     if (reduces_promptly_) {
-      queue.await();
-    } else if (!is_in_place(unit)) {
+      queue.await(buffers_.count());
+    } else if (!writes_sums(unit)) {
       queue.await(buffer_of(*taken));  // The buffer's last gradients may still be on their way.
     }
     if (start == gradient_start::zero) {
-      is_in_place(unit) ? sums.zero_held(unit) : queue->zero(stream::compute, memory.bytes);
+      writes_sums(unit) ? sums.zero_held(unit) : queue->zero(stream::compute, memory.bytes);
     }
     auto first = taken->tensors.begin();
     for (const tensor_id tensor : spec.tensors) {
       const std::size_t offset =
           places_.model.tensor(tensor).frozen ? 0 : places_.offset_in_unit(tensor);
-      *first++ = (is_in_place(unit) ? sums.held(tensor) : memory.subspan(offset, 0).bytes).data();
+      *first++ = (writes_sums(unit) ? sums.held(tensor) : memory.subspan(offset, 0).bytes).data();
     }
     progress_[index_of(unit)].awaits_reduce = true;
     return taken;
@@ -99,6 +99,9 @@ class gradient_store {
     }
     if (++progress.reductions == max_micro_batches && !places_.is_resident(open.unit)) {
       sums.complete(places_.bucket_of(open.unit));
+    }
+    if (reduces_promptly_) {
+      queue->record(stream::transfer, buffers_.count());
     }
     progress.awaits_reduce = false;
   }
@@ -152,8 +155,8 @@ class gradient_store {
     return taken;
   }
 
-  [[nodiscard]] bool is_in_place(unit_id unit) const {
-    return opens_in_place_ && sums.array.is_whole(places_.bucket_of(unit));
+  [[nodiscard]] bool writes_sums(unit_id unit) const {
+    return opens_sums_ && sums.array.is_whole(places_.bucket_of(unit));
   }
 
   /// The pool has a buffer for each lease.
@@ -164,7 +167,7 @@ class gradient_store {
   /// The padding between tensors may hold another unit's old gradients. It is sent and summed with
   /// the rest, but neither the norm nor the update reads it.
   [[nodiscard]] any_span memory_of(const lease& open) const {
-    if (is_in_place(open.unit)) {
+    if (writes_sums(open.unit)) {
       return {type_, sums.array.held(open.unit)};
     }
     return any_span{type_, memory_.span()}.subspan(
@@ -186,7 +189,7 @@ class gradient_store {
 
   const placement& places_;
   format type_;
-  bool opens_in_place_;
+  bool opens_sums_;
   bool reduces_promptly_;
   lease_table leases_;
   unit_buffers buffers_;

@@ -76,10 +76,10 @@ class weight_store {
   /// Collective. Points a new lease at its unit's whole tensors, gathering them if need be.
   void gather(lease& taken) {
     // An empty unit has nothing to fetch, and so no buffer.
-    const bool in_place = arrays.trained.is_in_reach(places_.bucket_of(taken.unit)) ||
+    const bool in_reach = arrays.trained.is_in_reach(places_.bucket_of(taken.unit)) ||
                           places_.gathered_size(taken.unit) == 0;
     std::size_t buffer = 0;
-    if (!in_place) {
+    if (!in_reach) {
       buffer = prefetcher_.claim(taken, [&](unit_id unit, std::size_t into) { fetch(unit, into); });
       queue.await(buffer);
     } else if (places_.stage.shards_weights() && places_.world_size > 1 &&
@@ -90,7 +90,7 @@ class weight_store {
     for (const tensor_id tensor : places_.model.unit(taken.unit).tensors) {
       const segment kind = places_.segment_of(tensor);
       const shard_array& array = kind == segment::frozen ? arrays.frozen : arrays.trained;
-      *start++ = in_place ? array.start_of(tensor)
+      *start++ = in_reach ? array.start_of(tensor)
                           : in_buffer(buffer, taken.unit, kind).data() +
                                 array.width().bytes_for(places_.offset_in_unit(tensor));
     }
