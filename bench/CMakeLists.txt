@@ -46,6 +46,10 @@ target_link_libraries(checkpoint_benchmark PRIVATE shardstep_kernels shardstep::
 if(TARGET shardstep::mpi)
   add_executable(zero_benchmark zero/iteration.cpp)
   target_link_libraries(zero_benchmark PRIVATE shardstep_kernels shardstep_mpi_ranks shardstep_warnings)
+  add_executable(network_benchmark zero/network.cpp)
+  target_link_libraries(network_benchmark
+    PRIVATE shardstep_kernels shardstep::io shardstep_mpi_ranks shardstep_warnings)
+  target_compile_options(network_benchmark PRIVATE -O1)  # The time goes into the library and MPI.
 endif()
 
 if(TARGET shardstep::cuda)

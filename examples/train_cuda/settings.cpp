@@ -25,6 +25,10 @@ std::vector<cli::flag> flags_for(settings& s) {
       {"--offload", one_of(s.offload, {"none", "states", "all"}),
        "keep in host memory the states (stage 1 on), or the weights too (stage 3)"},
       {"--ranks", whole_number(s.ranks, 1, 64), "processes to start, one for each GPU"},
+      {"--replicas", whole_number(s.replicas, 1, 1 << 20),
+       "copies of the model, each sharded over its own ranks"},
+      {"--reduction", one_of(s.reduction, {"ordered", "native"}),
+       "native is NCCL's own sum, and gives up the same bits"},
       {"--id-file", file_name(s.id_file), "under a launcher: a new path that every rank can read"},
       {"--timeout", real_number(s.timeout, "SECONDS", 0.001, 1e6), "how long to wait for a rank"},
   };
@@ -35,8 +39,10 @@ std::vector<cli::flag> flags_for(settings& s) {
 settings parse_settings(std::span<const std::string_view> arguments) {
   settings chosen;
   parse_flags(flags_for(chosen), arguments);
-  if (chosen.mode == "graph" && (chosen.ranks > 1 || chosen.offload != "none")) {
-    throw cli::flag_error("--mode graph uses one GPU alone; leave out --ranks and --offload");
+  if (chosen.mode == "graph" &&
+      (chosen.ranks > 1 || chosen.replicas > 1 || chosen.offload != "none")) {
+    throw cli::flag_error(
+        "--mode graph uses one GPU alone; leave out --ranks, --replicas and --offload");
   }
   return chosen;
 }

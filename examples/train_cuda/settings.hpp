@@ -23,6 +23,8 @@ struct settings {
   int ranks = 1;
   std::string id_file{};
   double timeout = 120.0;
+  int replicas = 1;
+  std::string reduction = "ordered";
 };
 
 /// Throws `std::invalid_argument`, naming the flag.

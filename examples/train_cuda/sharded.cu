@@ -18,7 +18,10 @@ using optimizer_type =
 ss::zero_options options_of(const settings& chosen) {
   return {.max_grad_norm = chosen.clip,
           .offload = {.states = chosen.offload != "none" ? ss::tier::host : ss::tier::device,
-                      .weights = chosen.offload == "all" ? ss::tier::host : ss::tier::device}};
+                      .weights = chosen.offload == "all" ? ss::tier::host : ss::tier::device},
+          .replicas = chosen.replicas,
+          .reduction = chosen.reduction == "native" ? ss::reduction_method::native
+                                                    : ss::reduction_method::ordered};
 }
 
 /// Queues both passes. Gathers and reductions run beside them, on the optimizer's own stream.

@@ -49,7 +49,10 @@ recipe recipe_of_flags(const settings& run) {
                       .max_open_gradients = 1,
                       .buckets = {.largest_resident_unit = 0},  // Even a toy is really sharded.
                       .offload = ss::offload_options::to(where, stage, run.offload_dir),
-                      .budget = {.host = run.memory_budget}},
+                      .budget = {.host = run.memory_budget},
+                      .replicas = run.replicas,
+                      .reduction = run.reduction == "native" ? ss::reduction_method::native
+                                                             : ss::reduction_method::ordered},
           .ranks = run.ranks,
           .micro_batch_size = static_cast<int>(run.batch),
           .accumulation_steps = static_cast<int>(run.accumulate)};
@@ -74,7 +77,8 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
                     .stage = given("--zero"),
                     .micro_batch_size = given("--batch"),
                     .accumulation_steps = given("--accumulate"),
-                    .offload = given("--offload")}};
+                    .offload = given("--offload"),
+                    .replicas = given("--replicas")}};
   recipe chosen = ss::deepspeed::read_config(run.config, trainer);
   ss::offload_options& offload = chosen.options.offload;
   if (given("--offload-dir") && offload.folder != run.offload_dir) {
@@ -112,6 +116,7 @@ settings with_recipe(settings run, const recipe& chosen) {
   std::visit(take, chosen.rule);
   run.precision = ss::name_of(chosen.precision);
   run.zero = chosen.stage.number();
+  run.replicas = chosen.options.replicas;
   run.offload_dir = chosen.options.offload.folder;
   run.batch = static_cast<std::size_t>(chosen.micro_batch_size);
   run.accumulate = static_cast<std::size_t>(chosen.accumulation_steps);

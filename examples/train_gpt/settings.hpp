@@ -26,6 +26,8 @@ struct settings {
   int ranks = 0;  ///< 0 until `with_ranks`, unless --ranks is given.
   int threads = 0;
   int zero = 3;
+  int replicas = 1;
+  std::string reduction = "ordered";
   std::size_t batch = 8;
   std::size_t accumulate = 1;
   std::string optimizer = "adamw";

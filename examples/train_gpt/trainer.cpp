@@ -90,8 +90,10 @@ void describe_run(std::ostream& out, const settings& run, const corpus& data,
         << ", positions " << run.model.context << ", trained without dropout\n";
   }
   out << "optimizer  " << run.optimizer << " in " << run.precision << ": ZeRO stage " << run.zero
-      << ", ranks " << run.ranks << " (" << run.comm << ")" << ", threads per rank "
-      << device.thread_count() << ", isa " << ss::name_of(device.active_isa()) << '\n'
+      << ", ranks " << run.ranks << " (" << run.comm << ")"
+      << (run.replicas > 1 ? ", replicas " + std::to_string(run.replicas) : "")
+      << ", threads per rank " << device.thread_count() << ", isa "
+      << ss::name_of(device.active_isa()) << '\n'
       << "memory     " << format_bytes(memory.total()) << " per rank: weights "
       << format_bytes(memory.weights) << ", gradients " << format_bytes(memory.gradients)
       << ", states " << format_bytes(memory.states) << ", buffers " << format_bytes(memory.buffers)

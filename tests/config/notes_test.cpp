@@ -80,8 +80,24 @@ TEST_CASE("for memory, only what may bear on it is reported") {
   CHECK(std::holds_alternative<ss::lion>(config.rule));
   CHECK(config.precision == ss::precision_id::mixed_fp16);
   CHECK(test::notes_of(config) ==
-        "f:4: zero_optimization.mics_shard_size: no effect: there is one copy, sharded over all "
-        "ranks\n");
+        "f:4: zero_optimization.mics_shard_size: no effect: it does not divide the 1 rank\n");
+}
+
+TEST_CASE("mics_shard_size gives the replicas, unless the trainer overrides it") {
+  const auto read = [](const std::string& size, bool overrides = false) {
+    const ds::config config =
+        parse(ss::detail::configs::purpose::memory,
+              "{zero_optimization: {stage: 3, mics_shard_size: " + size + "}}", "f",
+              {.ranks = 12, .options = {.replicas = 2}, .overrides = {.replicas = overrides}});
+    return std::to_string(config.options.replicas) + " " + test::notes_of(config);
+  };
+  CHECK(read("4") == "3 ");
+  CHECK(read("12") == "1 ");
+  CHECK(read("-1") == "2 ");
+  CHECK(read("\"auto\"") == "2 ");
+  CHECK_THAT(read("8"), test::contains("2 f:1:") && test::contains("does not divide the 12 ranks"));
+  CHECK_THAT(read("GPUS"), test::contains("2 f:1:") && test::contains("no effect"));
+  CHECK_THAT(read("4", true), test::contains("2 f:1:") && test::contains("no effect"));
 }
 
 TEST_CASE("what older releases of DeepSpeed did otherwise gets a note") {

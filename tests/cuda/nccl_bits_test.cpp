@@ -1,5 +1,6 @@
 // The NCCL adapter moves the right bytes, for the host and for ZeRO.
 
+#include <cmath>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -40,7 +41,7 @@ TEST_CASE("NCCL keeps the communicator's contract, blocking or not") {
 TEST_CASE("host messages may be longer than the staging buffer, or just too long for one packet") {
   const auto exchange = [](ss::nccl_communicator& ranks, ncclComm_t /*comm*/) {
     const auto rank = static_cast<std::size_t>(ranks.rank());
-    for (const std::size_t slot : {224U, 225U, 524'289U}) {
+    for (const std::size_t slot : {224U, 225U, 2'097'153U}) {
       std::vector<std::byte> whole(2 * slot);
       for (std::size_t i = 0; i < whole.size(); ++i) {
         whole[i] = static_cast<std::byte>(i % 251);
@@ -54,7 +55,9 @@ TEST_CASE("host messages may be longer than the staging buffer, or just too long
       twice.insert(twice.end(), mine.begin(), mine.end());
       std::vector<std::byte> announced = rank == 1 ? whole : std::vector<std::byte>(whole.size());
       ranks.broadcast(announced, 1);
-      if (gathered != whole || swapped != twice || announced != whole) {
+      std::vector<std::byte> sent = rank == 1 ? whole : std::vector<std::byte>(whole.size());
+      ss::detail::send_to_first(ranks, sent, 1);
+      if (sent != whole || gathered != whole || swapped != twice || announced != whole) {
         return "wrong at " + std::to_string(slot);
       }
     }
@@ -76,7 +79,36 @@ TEST_CASE("ranks over NCCL have the CPU's bits at every stage and offload") {
   }
 }
 
-TEST_CASE("so do one rank, and three on a communicator that does not block") {
+TEST_CASE("so do groups and replicas") {
+  if (has_gpus_for(4)) {
+    for (const int replicas : {1, 2}) {
+      job run = gpu::job_at(3, 4, replicas == 1 ? gpu::offload::none : gpu::offload::states);
+      run.how.options.replicas = replicas;
+      run.how.options.group_size = 2;
+      gpu::check_bits(gpu::eventful(replicas == 1 ? run : gpu::accumulating(run)), nccl_launcher());
+    }
+  }
+}
+
+TEST_CASE("NCCL's own reduction has them where every sum is exact") {
+  if (has_gpus_for(4)) {
+    for (const ss::precision_id precision :
+         {ss::precision_id::fp32, ss::precision_id::mixed_fp16, ss::precision_id::compact}) {
+      job run = gpu::job_at(precision == ss::precision_id::fp32 ? 0 : 3, 4, gpu::offload::none,
+                            precision);
+      run.gradient = [](const site& at) { return std::round(noise(at) * 16) / 16; };
+      run.how.options.replicas = precision == ss::precision_id::compact ? 2 : 1;
+      const outcome expected = train(run);
+      run.how.options.reduction = ss::reduction_method::native;
+      on_gpu([&] {
+        CHECK(gpu::difference_in_training(run, expected, &gpu::trainer::finish,
+                                          nccl_launcher(false)) == none);
+      });
+    }
+  }
+}
+
+TEST_CASE("one rank has them too, and so do three on a communicator that does not block") {
   for (const int ranks : {1, 3}) {
     const job run = gpu::job_at(3, ranks);
     if (has_gpus_for(ranks)) {

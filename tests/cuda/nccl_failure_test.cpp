@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <future>
 #include <latch>
 #include <set>
@@ -62,16 +63,122 @@ TEST_CASE("bad arguments are refused, and leave the communicator alive") {
 
 TEST_CASE("at the deadline the communicator is aborted, and every later call says so") {
   on_gpu([] {
-    const auto errors = on_nccl({.timeout = deadline}, [](communicator& ranks, ncclComm_t comm) {
+    std::latch told(1);
+    const auto errors = on_nccl({.timeout = deadline}, [&](communicator& ranks, ncclComm_t comm) {
       if (ranks.rank() == 1) {
+        told.wait();
         return std::string{};
       }
       const std::string first = gather_error(ranks);
+      told.count_down();
       const bool aborted = ranks.aborted() && stand_in::was_aborted(comm);
       return aborted && gather_error(ranks) == first ? first : "not aborted, or forgotten";
     });
     CHECK_THAT(errors[0], says_aborted() && contains("communication_error") &&
-                              contains("within 1 s") && contains("timeout"));
+                              contains("rank 1 did not join the others within 1 s") &&
+                              contains("timeout"));
+  });
+}
+
+TEST_CASE("a rank that has left is named at once") {
+  const int leaver = GENERATE(0, 1);
+  on_gpu([&] {
+    const auto errors = on_nccl({.timeout = 1h}, [&](communicator& ranks, ncclComm_t) {
+      return ranks.rank() == leaver ? std::string{} : gather_error(ranks);
+    });
+    CHECK_THAT(errors[0] + errors[1],
+               contains("rank " + std::to_string(leaver) + " has already finished"));
+  });
+}
+
+/// Runs three iterations on three ranks, so that they agree on the order, and then `script`.
+std::vector<std::string> after_agreeing(std::chrono::seconds timeout,
+                                        const std::function<void(gpu::trainer&, int)>& script) {
+  job run = gpu::job_at(3, 3);
+  run.micro_batches.assign(4, 1);
+  return on_nccl({.size = 3, .timeout = timeout}, [&](communicator& ranks, ncclComm_t) {
+    gpu::trainer self(run, ranks);
+    for (int iteration = 0; iteration < 3; ++iteration) {
+      self.iterate();
+    }
+    const std::string error = error_of([&] { script(self, ranks.rank()); });
+    return error + " after " + std::to_string(self->step_count());
+  });
+}
+
+TEST_CASE("in the agreed order a host queues whole passes without hearing from any other") {
+  on_gpu([] {
+    std::latch first_has_queued(1);
+    CHECK(after_agreeing(60s, [&](gpu::trainer& self, int rank) {
+            if (rank != 0) {
+              first_has_queued.wait();
+            }
+            self.forward();
+            self.backward();
+            if (rank == 0) {
+              first_has_queued.count_down();
+            }
+            self.step();
+          }) == std::vector(3, std::string{no_error} + " after 4"));
+  });
+}
+
+TEST_CASE("a rank that leaves the agreed order is named, and none of its calls reaches NCCL") {
+  on_gpu([] {
+    for (const std::string& error : after_agreeing(1h, [](gpu::trainer& self, int rank) {
+           if (rank == 2) {
+             self->gather(ss::unit_id{3});
+           }
+           self.iterate();
+         })) {
+      CHECK_THAT(error, contains("rank 2 is gathering") && contains("while rank 0 is gathering") &&
+                            contains("after 3"));
+    }
+  });
+}
+
+TEST_CASE("the watchdog frees a host that is blocked in CUDA, and names the rank that stalled") {
+  const int stalled = GENERATE(0, 2);
+  on_gpu([&] {
+    std::latch freed(2);
+    for (const std::string& error : after_agreeing(deadline, [&](gpu::trainer& self, int rank) {
+           if (rank == stalled) {
+             freed.wait();
+           } else {
+             self.forward();
+             require(cudaStreamSynchronize(self.queue()));
+             freed.count_down();
+           }
+           self.backward();
+           self.step();
+         })) {
+      CHECK_THAT(error, says_aborted() &&
+                            contains("rank " + std::to_string(stalled) + " did not join") &&
+                            contains("after 3"));
+    }
+  });
+}
+
+TEST_CASE("a host queues only so many collectives ahead of its GPU, and waits under the deadline") {
+  on_gpu([] {
+    const auto results =
+        on_nccl({.size = 1, .timeout = deadline}, [](communicator& ranks, ncclComm_t) {
+          const stream queue;
+          const gate stuck(queue);
+          const device_bytes byte = allocate_on_device(1);
+          int queued = 0;
+          const std::string error = error_of([&] {
+            for (; queued < 1000; ++queued) {
+              ranks.run({ss::detail::collective::all_gather, {0, 1, 1}, byte.get(), byte.get(), 1},
+                        static_cast<cudaStream_t>(queue));
+            }
+          });
+          stuck.open();
+          require(cudaStreamSynchronize(queue));
+          return std::to_string(queued) + " " + error;
+        });
+    CHECK_THAT(results[0],
+               Catch::Matchers::StartsWith("64 ") && contains("a GPU or the network is stuck"));
   });
 }
 
@@ -128,9 +235,9 @@ TEST_CASE("buffers under a kernel that never exits are left allocated") {
   stand_in::reset();
   const std::size_t before = stand_in::count().device_bytes;
   stand_in::keep_aborted_kernels(true);
-  const auto errors = on_nccl({.size = 1}, [](communicator& ranks, ncclComm_t comm) {
+  const auto errors = on_bare_nccl({.size = 1}, [](ncclComm_t comm, int /*rank*/) {
     stand_in::break_network(comm, ncclSystemError);
-    return gather_error(ranks);
+    return error_of([&] { const communicator ranks(comm); });
   });
   const stand_in::counters after = stand_in::count();
   stand_in::keep_aborted_kernels(false);
@@ -172,8 +279,8 @@ TEST_CASE(
     }
     failed.insert(call);
   }
-  for (const char* call : {"ncclCommSplit", "ncclAllGather", "ncclRecv", "ncclGroupEnd",
-                           "cudaHostAlloc", "cudaStreamQuery"}) {
+  for (const char* call :
+       {"ncclAllGather", "ncclRecv", "ncclGroupEnd", "cudaHostAlloc", "cudaStreamQuery"}) {
     CHECK(failed.contains(call));
   }
 }

@@ -243,6 +243,18 @@ TEST_CASE("memory.md: the budget, file offload and the plan") {
   }
 }
 
+TEST_CASE("clusters.md: 8 ranks in two replicas each hold a quarter, and add in pairs") {
+  const ss::zero_options options{.replicas = 2, .group_size = 2};
+
+  std::vector<std::string> told(8);
+  ss::run_ranks(8, [&](ss::thread_communicator& ranks) {
+    const optimizer_type optimizer(small_layout(), {}, ranks, options);
+    told.at(static_cast<std::size_t>(ranks.rank())) =
+        std::to_string(optimizer.partition().world_size()) + ", " + optimizer.exchange();
+  });
+  CHECK(told[7] == "4, copying, because there are several replicas; sums in groups of 2");
+}
+
 TEST_CASE("checkpoints.md: a run starts from a model, and resumes from its last checkpoint") {
   const folder_with_model here("");
   ss::single_rank alone;

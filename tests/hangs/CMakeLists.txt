@@ -21,7 +21,7 @@ target_compile_definitions(faulty_job PRIVATE SHARDSTEP_TEST_MPI)
 shardstep_add_test_library(shardstep_test_on_mpi OBJECT
   SOURCES on_mpi.cpp LIBRARIES shardstep_test_contract shardstep_mpi_ranks)
 shardstep_add_test_library(shardstep_test_mpi_cases OBJECT
-  SOURCES mpi_test.cpp mpi_traffic_test.cpp LIBRARIES shardstep_test_zero shardstep_mpi_ranks)
+  SOURCES mpi_hosts_test.cpp mpi_test.cpp mpi_traffic_test.cpp LIBRARIES shardstep_test_zero shardstep_mpi_ranks)
 add_executable(mpi_test)
 target_link_libraries(mpi_test
   PRIVATE shardstep_test_mpi_cases shardstep_test_hangs shardstep_test_on_mpi)
@@ -41,3 +41,9 @@ foreach(transport shm tcp)
   set_tests_properties(mpi_test.${transport} mpi_test.jobs.${transport} PROPERTIES
     COST 100 TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 endforeach()
+
+add_test(NAME mpi_test.hosts COMMAND ${mpi_local} shm 4 $<TARGET_FILE:mpi_test> [hosts] --order decl)
+add_test(NAME mpi_test.network
+  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/network.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+set_tests_properties(mpi_test.hosts mpi_test.network PROPERTIES
+  COST 50 TIMEOUT 600 ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)

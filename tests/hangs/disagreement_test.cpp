@@ -154,7 +154,7 @@ TEST_CASE("ranks that wait in different calls are told so, and can go on once th
 }
 
 TEST_CASE("ranks that gather or reduce differently are told by the step, and never update") {
-  job run = twin_job(GENERATE(0, 1, 2, 3));
+  job run = twin_job(GENERATE(2, 3));
   run.how.options.max_micro_batches = 2;
   run.how.options.overlap = GENERATE(false, true);
   run.how.options.buckets.largest_resident_unit = run.how.stage == 2 ? 2000 : 0;
@@ -176,8 +176,42 @@ TEST_CASE("ranks that gather or reduce differently are told by the step, and nev
   }
 }
 
+TEST_CASE("at stages 0 and 1, ranks that send different units are told of reduce_at_step") {
+  const job run = twin_job(GENERATE(0, 1));
+  const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
+    trainer self(run, ranks);
+    return error_of([&] {
+      self.backward(ranks.rank() == odd_rank ? left : right);
+      self.step();
+    });
+  });
+  check_errors(errors,
+               {"rank 2 is reducing left while rank 0 is reducing right", "reduce_at_step"});
+}
+
+TEST_CASE("a rank that leaves the agreed order is named, though the others compare nothing") {
+  job run = twin_job(3);
+  run.micro_batches.assign(4, 1);
+  const bool is_own_call = GENERATE(false, true);
+  const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
+    trainer self(run, ranks);
+    const std::string error = error_of([&] {
+      for (int iteration = 0; iteration < 4; ++iteration) {
+        if (iteration == 3 && ranks.rank() == odd_rank) {
+          is_own_call ? (void)ss::gather_values(ranks, 1.0) : (void)self->gather(left);
+        }
+        self.iterate();
+      }
+    });
+    return error + " after " + std::to_string(self->step_count());
+  });
+  check_errors(errors, {is_own_call ? "rank 2 called all_gather(8 bytes)"
+                                    : "rank 2 is gathering left while rank 0 is gathering right",
+                        "after 3"});
+}
+
 TEST_CASE("a difference is found among thousands of calls that move nothing") {
-  const job run = twin_job(0);
+  const job run = twin_job(2);
   const strings errors = on_three_ranks([&](ss::communicator_ref ranks) {
     const trainer self(run, ranks);
     return error_of([&] {

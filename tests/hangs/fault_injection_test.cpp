@@ -23,7 +23,8 @@ namespace test {
 namespace {
 
 constexpr std::size_t unit_count = 5;
-constexpr int iterations = 3;
+/// From the third on, the ranks follow an agreed order.
+constexpr int iterations = 4;
 /// A gather for each unit and pass, a reduction for each unit, and the step.
 constexpr int calls_per_iteration = 3 * unit_count + 1;
 
@@ -65,7 +66,15 @@ plot random_plot(unsigned seed) {
   made.kind = seed % 25 == 0 ? fault::stalls : static_cast<fault>(below(7));
   made.culprit = below(made.run.ranks);
   made.call = below(iterations * calls_per_iteration);
-  made.run.how.options.share_memory = below(2) == 0;
+  made.run.how.options.share_memory = below(3) == 0;
+  made.run.how.options.replicas = stage < 2 && below(3) == 0 ? made.run.ranks : 1;
+  // At stages 0 and 1 a gather is local, and so is the resident unit's reduction. So these faults
+  // are moved to the reduction of another unit.
+  const int place = made.call % calls_per_iteration;
+  if (stage < 2 && made.kind >= fault::skips_a_call && made.kind <= fault::gathers_once_more) {
+    made.kind = made.kind == fault::gathers_once_more ? fault::skips_a_call : made.kind;
+    made.call += static_cast<int>(unit_count) + 1 + (2 * (place % 3)) - place;
+  }
   return made;
 }
 

@@ -1,32 +1,21 @@
 #!/usr/bin/env bash
 # jobs.sh threads|shm|tcp BIN: whole jobs that go wrong end, with a status and a message.
 
-# shellcheck source=scripts/common.sh
-source "$(dirname -- "$0")/../../scripts/common.sh"
+# shellcheck source=tests/hangs/ends.sh
+source "$(dirname -- "$0")/ends.sh"
 
 transport=$1 bin=$2
 launch=("$root/scripts/mpi-local" "$transport")
 
-# ends well|badly PATTERN COMMAND...
-ends() {
-  local output status=0 outcome=well
-  output=$(timeout 120 "${@:3}" 2>&1 </dev/null) || status=$?
-  ((status == 0)) || outcome=badly
-  ((status != 124)) || outcome=never
-  [[ $outcome == "$1" && $output =~ $2 ]] ||
-    die "expected ${*:3} to end $1 with /$2/, but it ended $outcome with: $output"
-  echo "${*: -2}: ended $1"
-}
-
 job=("${launch[@]}" 3 "$bin/faulty_job" mpi)
 [[ $transport != threads ]] || job=("$bin/faulty_job" threads)
-late='rank 2 did not join all_gather within 2 s.*\(rank [01] was (gathering|reducing) [a-z]+\)'
+late='rank 2 did not join all_[a-z_]+ within 2 s.*\(rank [01] was (gathering|reducing) [a-z]+\)'
 
 ends well '' "${job[@]}" none
 ends well '' "${job[@]}" suspended
 ends well 'exchange: in place.*cannot be used after fork' "${job[@]}" forks
 ends badly 'a bad batch' "${job[@]}" throws
-ends badly 'rank 2 has already finished.*was gathering' "${job[@]}" returns
+ends badly 'rank 2 has already finished.*was (gathering|reducing)' "${job[@]}" returns
 ends badly 'rank 2 is gathering embedding while rank 0 is gathering block' "${job[@]}" strays
 ends badly "$late" "${job[@]}" stalls
 ends badly "exchange: copying.*$late" "${job[@]}" stalls copying

@@ -61,11 +61,17 @@ int MPI_Comm_free(MPI_Comm* comm) {
 namespace test {
 namespace {
 
-/// What each of two ranks gets from a broadcast of `marked_bytes`, after which `report` runs.
-std::vector<std::string> marked_broadcast(const std::function<std::string()>& report) {
+/// What each of two ranks gets from an all-to-all of `marked_bytes`, after which `report` runs.
+std::vector<std::string> marked_exchange(const std::function<std::string()>& report) {
   auto results = launch_mpi(2, {}, [&](shardstep::communicator_ref ranks, const auto& /*stall*/) {
-    static std::vector<std::byte> bytes(marked_bytes);
-    ranks.broadcast(bytes, 1);
+    static const std::vector<std::byte> sent(marked_bytes);
+    static std::vector<std::byte> received(2 * sent.size());
+    if (ranks.rank() == 0) {
+      before_marked_send = nullptr;
+    } else {
+      before_marked_receive = nullptr;
+    }
+    ranks.all_to_all(sent, 0, received);
     return report();
   });
   before_marked_send = before_marked_receive = nullptr;
@@ -79,7 +85,7 @@ TEST_CASE("a rank never sleeps while its data is moving, however long that takes
   };
   before_marked_receive = [&](int& /*count*/) { at_start = times_put_to_sleep(); };
   const auto sleeps =
-      marked_broadcast([&] { return std::to_string(times_put_to_sleep() - at_start); });
+      marked_exchange([&] { return std::to_string(times_put_to_sleep() - at_start); });
   CHECK(std::stol(sleeps[0]) <
         30);  // Sleeping between polls after a second would make it hundreds.
 }
@@ -87,7 +93,7 @@ TEST_CASE("a rank never sleeps while its data is moving, however long that takes
 TEST_CASE("a request that fails is an error that names the peer and the cause") {
   before_marked_send = [](int& count) { count = 100; };
   before_marked_receive = [](int& count) { count = 50; };
-  CHECK_THAT(marked_broadcast([] { return "nothing was thrown"; })[0],
+  CHECK_THAT(marked_exchange([] { return "nothing was thrown"; })[0],
              contains("rank 0 failed: the message from rank 1 gave") && contains("runcat"));
 }
 

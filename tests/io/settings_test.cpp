@@ -136,6 +136,86 @@ TEST_CASE("a resume warns once that the random stream has changed, if it rounds 
   CHECK(warning_for(run, save(*here, here.folder)) == "0 warnings");
 }
 
+TEST_CASE("a resume keeps the size of the groups where it fits, and otherwise warns") {
+  const scratch_folder folder;
+  const auto on = [](std::vector<int> hosts, int group_size = 0) {
+    job run = job_at(3, static_cast<int>(hosts.size()));
+    run.hosts = std::move(hosts);
+    run.how.options.group_size = group_size;
+    return run;
+  };
+  const auto saved_by = [&](const job& run) {
+    return on_ranks(run.ranks, [&](ss::communicator_ref ranks) {
+      trainer self(run, ranks);
+      self.iterate();
+      return save(*self.held, folder.path());
+    })[0];
+  };
+  const job two_hosts = on({0, 0, 1, 1});
+  const job one_host = on({0, 0, 0, 0});
+  for (const auto& [before, after] : {std::pair{two_hosts, one_host}, {one_host, two_hosts}}) {
+    const std::string path = saved_by(before);
+    const outcome resumed = train(after, [&](trainer& self) {
+      const bool is_quiet = load(*self.held, path).warnings.empty();
+      self.go_to(1);
+      return is_quiet ? self.finish() : outcome{};
+    });
+    CHECK(state_difference(resumed, train(before)) == none);
+  }
+  const std::string in_pairs = saved_by(two_hosts);
+  CHECK(warning_for(on({0, 0, 0, 1, 1, 1}), in_pairs) == "0 warnings");
+  CHECK_THAT(warning_for(on({0, 0, 0}), in_pairs), contains("group_size = 2; going on with 3"));
+  CHECK_THAT(warning_for(on({0, 0, 1, 1}, 4), in_pairs),
+             contains("group_size = 2; going on with 4"));
+
+  // One group says nothing of how more ranks should be grouped.
+  const std::string in_one = saved_by(on({0, 0}));
+  CHECK_THAT(on_ranks(6,
+                      [&](ss::communicator_ref ranks) {
+                        const trainer self(on({0, 0, 0, 1, 1, 1}), ranks);
+                        return load(*self.held, in_one).warnings.empty() ? self->exchange()
+                                                                         : "a warning";
+                      })[0],
+             contains("groups of 3"));
+}
+
+TEST_CASE("replicas save one copy, which loads on any shape, and export it") {
+  const scratch_folder folder;
+  job run = job_at(GENERATE(0, 3), 4);
+  run.how.options.replicas = 2;
+  std::string path;
+  const std::string exported = folder.path() + "/model.safetensors";
+  const outcome saved = train(run, [&](trainer& self) {
+    outcome seen = self.finish();
+    const std::string mine = save(*self.held, folder.path());
+    export_weights(*self.held, exported);
+    if (self.rank() == 0) {
+      path = mine;
+    }
+    return seen;
+  });
+  CHECK(std::filesystem::exists(path + "/weights-00001.safetensors"));
+  CHECK_FALSE(std::filesystem::exists(path + "/weights-00002.safetensors"));
+  for (const auto& [ranks, replicas] : {std::pair{1, 1}, {3, 1}, {3, 3}, {6, 2}}) {
+    job other = job_at(3, ranks);
+    other.how.options.replicas = replicas;
+    CAPTURE(name_of(other));
+    CHECK(state_difference(train(other,
+                                 [&](trainer& self) {
+                                   return load(*self.held, path).warnings.empty() ? self.snapshot()
+                                                                                  : outcome{};
+                                 }),
+                           saved) == none);
+    CHECK(difference(train(other,
+                           [&](trainer& self) {
+                             load_weights(*self.held, exported);
+                             return self.snapshot();
+                           })
+                         .weights,
+                     saved.weights) == none);
+  }
+}
+
 struct does_nothing {
   static constexpr std::string_view name = "own";
   static constexpr std::size_t state_count = 0;

@@ -112,6 +112,9 @@ TEST_CASE("one large embedding does not set the size of every buffer") {
   CHECK(plan(2, 2).total() > plan(3, 2).total());
   // For weights and for gradients: the embedding and three layers. Then the receive buffer.
   CHECK(plan(3, 8).buffers == (2 * sizeof(ss::bf16) * (embedding + 3 * layer)) + (4U << 20U));
+  CHECK(
+      ss::plan_memory(model, {.stage = ss::zero<3>{}, .ranks = 8, .on_gpu = true}).device.buffers <
+      200'000'000);
 }
 
 TEST_CASE("a job fits to the byte, reserves and sharing ranks included") {
@@ -150,6 +153,15 @@ TEST_CASE("the advice is the cheapest change that fits") {
   CHECK_THAT(advice(12, 8),
              contains("stage 2 with the states offloaded to disk (12.0 GiB of files"));
   CHECK_THAT(advice(2, 8), contains("stage 3 with everything offloaded to disk"));
+}
+
+TEST_CASE("replicas are planned as one is, and the advice is to have fewer before offloading") {
+  const ss::layout model = equal_blocks(32, 1 << 27);  // 64 GiB of model state
+  const ss::job_shape job{
+      .stage = ss::zero_stage{3}, .ranks = 32, .on_gpu = true, .options = {.replicas = 8}};
+  CHECK(ss::plan_memory(model, job).model_state_bytes() == 16 * gib);
+  CHECK_THAT(problem_of(model, job, {{{ss::resource::gpu_memory, "the GPU", 8 * gib, 1}}}),
+             contains("fit at ZeRO stage 3 in 2 replicas, or at ZeRO stage 3 on 128 ranks"));
 }
 
 TEST_CASE("a folder of 64 MB in memory is named, and counts as memory") {

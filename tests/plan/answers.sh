@@ -51,6 +51,12 @@ for flags in --no-shared-memory --ranks-per-host=2; do
   holds 0 '(.tiers.host.weights / 1e8 | round) == 20 and .shared_bytes == 0' "${four[@]}" "$flags"
 done
 
+# Replicas divide the ranks that share a model.
+holds 0 '.replicas == 8 and (.model_state_bytes / 1e9 | round) == 14' \
+  --parameters 7B --ranks 64 --replicas 8 --gpu-memory 80GB --host-memory 1TB
+says 1 'in 2 replicas' --parameters 7B --ranks 64 --replicas 8 --gpu-memory 8GB --host-memory 1TB
+says 2 'divides the 64 ranks' --parameters 7B --ranks 64 --replicas 7
+
 # Numbers are decimal, and the last of a repeated flag counts.
 holds 0 '.ranks == 10' --parameters 1M --ranks 3 --ranks=010 --host-memory 1TB
 
@@ -118,6 +124,10 @@ for flags in '--zero 3' '--accumulate 1' '--optimizer adam' '--precision fp32' '
   read -ra words <<<"$flags"
   plans_as "$spelt $flags" "${words[@]}"
 done
+
+echo '{bf16: true, zero_optimization: {stage: 3, mics_shard_size: 2}}' >"$config"
+plans_as '--replicas 2'
+plans_as '--replicas 4' --replicas 4
 
 echo '{bf16: true, zero_optimization: {stage: 2, cpu_offload: true}}' >"$config"
 plans_as '--zero 2 --offload cpu --gpu-memory 24GB' --gpu-memory 24GB

@@ -5,8 +5,9 @@ target_link_libraries(shardstep_test_zero PUBLIC shardstep_kernels PRIVATE shard
 target_compile_options(shardstep_test_zero PRIVATE -O1)
 
 shardstep_add_test(zero_test
-  SOURCES containers_test.cpp lifetime_test.cpp misuse_test.cpp
-          numerics_test.cpp overlap_test.cpp partition_test.cpp shapes_test.cpp stages_test.cpp
+  SOURCES agreement_test.cpp containers_test.cpp groups_test.cpp lifetime_test.cpp misuse_test.cpp
+          numerics_test.cpp overlap_test.cpp partition_test.cpp replicas_test.cpp shapes_test.cpp
+          stages_test.cpp
   LIBRARIES shardstep_test_zero)
 
 # A program of its own, because it has kernels of its own.

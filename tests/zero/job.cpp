@@ -70,7 +70,7 @@ ss::job_shape shape_of(const job& run) {
           run.ranks,
           false,
           run.how.options,
-          true};
+          run.hosts.empty()};
 }
 
 std::string name_of(const job& run) {
@@ -79,7 +79,11 @@ std::string name_of(const job& run) {
        << ss::name_of(run.how.precision) << " at stage " << run.how.stage << " on " << run.ranks
        << " ranks of " << run.how.threads << " threads, with up to "
        << run.how.options.max_micro_batches << " micro-batches"
-       << (run.how.options.share_memory ? "" : ", copying");
+       << (run.how.options.share_memory ? "" : ", copying") << ", " << run.how.options.replicas
+       << " replicas, groups of " << run.how.options.group_size << ", hosts";
+  for (const int host : run.hosts) {
+    text << ' ' << host;
+  }
   return text.str();
 }
 

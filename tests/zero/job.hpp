@@ -61,6 +61,9 @@ struct job {
   /// If set, whether every rank leaves a unit out of a micro-batch.
   std::function<bool(int iteration, int micro_batch, ss::unit_id)> omits{};
 
+  /// If set, a number for each rank's host, of which its host name is made up.
+  std::vector<int> hosts{};
+
   [[nodiscard]] float gradient_at(const site& at) const;
 };
 

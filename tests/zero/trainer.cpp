@@ -4,7 +4,25 @@
 #include <utility>
 #include <variant>
 
+#include <sys/utsname.h>
+#include <unistd.h>
+
 #include "support/floats.hpp"
+
+namespace {
+
+thread_local std::string made_up_host;
+
+}  // namespace
+
+/// Takes the place of the C library's, so that ranks can pretend to be on several hosts.
+extern "C" int gethostname(char* name, std::size_t len) noexcept {
+  utsname real{};
+  uname(&real);
+  const std::string chosen = made_up_host.empty() ? real.nodename : made_up_host;
+  name[chosen.copy(name, len - 1)] = '\0';
+  return 0;
+}
 
 namespace test {
 
@@ -15,7 +33,12 @@ void fill_initial(ss::tensor_id tensor, std::size_t first, std::span<float> valu
 }
 
 trainer::trainer(job run, ss::communicator_ref communicator)
-    : held(make_optimizer(run.how, communicator)), run_(std::move(run)) {
+    : run_(std::move(run)), rank_(communicator.rank()) {
+  made_up_host = run_.hosts.empty()
+                     ? ""
+                     : "host" + std::to_string(run_.hosts.at(static_cast<std::size_t>(rank_)));
+  held = make_optimizer(run_.how, communicator);
+  made_up_host.clear();
   held->initialize(fill_initial);
 }
 

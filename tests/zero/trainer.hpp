@@ -23,7 +23,7 @@ class trainer {
   trainer(job run, ss::communicator_ref communicator);
 
   optimizer* operator->() const { return held.get(); }
-  [[nodiscard]] int rank() const { return held->partition().rank(); }
+  [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] ss::unit_id unit(std::string_view name) const;
   [[nodiscard]] ss::tensor_id tensor(std::string_view name) const;
 
@@ -48,6 +48,7 @@ class trainer {
   [[nodiscard]] int iteration() const { return static_cast<int>(reports_.size()); }
 
   job run_;
+  int rank_;
   std::vector<ss::step_report> reports_;
   std::uint64_t gathered_hash_ = 0;
 };

@@ -5,6 +5,8 @@
 #include <variant>
 #include <vector>
 
+#include <shardstep/zero/detail/geometry/option_checks.hpp>
+
 #include "flags.hpp"
 #include "settings.hpp"
 
@@ -18,6 +20,8 @@ std::vector<cli::flag> flags_of(question& q) {
       {"--config", cli::file_name(q.config),
        "a DeepSpeed config; flags that are given win over it"},
       {"--ranks", cli::whole_number(q.ranks, 1, 1 << 20), "ranks in the whole job"},
+      {"--replicas", cli::whole_number(q.replicas, 1, 1 << 20),
+       "copies of the model, each sharded over its own ranks"},
       {"--zero", cli::whole_number(q.zero, 0, 3), "ZeRO stage"},
       {"--accumulate", cli::whole_number(q.accumulate, 1, 65536), "micro-batches in a step"},
       {"--optimizer", cli::one_of(q.optimizer, {"adamw", "adam", "lion", "adagrad"}), "the rule"},
@@ -165,7 +169,8 @@ scenario scenario_of(const question& asked, const gpu_survey& here) {
   made.where = machine_of(asked, here, made.job, static_cast<std::size_t>(made.ranks_per_host));
   if (const std::size_t parameters = asked.parameters.value_or(0); parameters > 0) {
     // Whole blocks for each rank, so that an estimate brings no padding with it.
-    const std::size_t grain = ss::block_size * static_cast<std::size_t>(asked.ranks);
+    const std::size_t grain = ss::block_size * static_cast<std::size_t>(ss::detail::checked_shards(
+                                                   made.job.options, asked.ranks));
     made.largest_unit = std::min(parameters, asked.largest_unit.value_or(ss::detail::round_up(
                                                  typical_unit(parameters), grain)));
     made.model = equal_units(parameters, made.largest_unit);

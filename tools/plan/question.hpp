@@ -22,6 +22,7 @@ struct question {
   std::optional<std::size_t> largest_unit;
   std::string config;  ///< Empty for none.
   int ranks = 1;
+  int replicas = 1;
   int zero = 3;
   int accumulate = 1;
   std::string optimizer = "adamw";

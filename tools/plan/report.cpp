@@ -43,7 +43,8 @@ void print_plan(std::ostream& out, const scenario& asked, const ss::memory_plan&
   out << "\njob        " << asked.model.parameters() << " parameters in units of up to "
       << asked.largest_unit << "\n           ZeRO stage " << asked.job.stage.number() << " in "
       << ss::name_of(asked.precision) << " on " << (asked.job.on_gpu ? "cuda" : "cpu") << ": ranks "
-      << asked.job.ranks << ", on each host " << asked.ranks_per_host << "\n\n";
+      << asked.job.ranks << ", on each host " << asked.ranks_per_host << ", replicas "
+      << asked.job.options.replicas << "\n\n";
   print_cell(out, "each rank");
   for (const auto& [purpose, bytes] : purposes_of({})) {
     print_cell(out, purpose);
@@ -157,6 +158,7 @@ void print_json(std::ostream& out, const answer& found) {
     field("micro_batches", asked.job.options.max_micro_batches);
     field("device", json_string(asked.job.on_gpu ? "cuda" : "cpu"));
     field("ranks", asked.job.ranks);
+    field("replicas", asked.job.options.replicas);
     field("ranks_per_host", asked.ranks_per_host);
     field("model_state_bytes", found.memory->model_state_bytes());
     field("planned_bytes", found.memory->in_memory().total());

@@ -32,7 +32,8 @@ ss::deepspeed::config settings_from_flags(const question& asked) {
           .stage = stage,
           .options = {.max_micro_batches = asked.accumulate,
                       .offload = ss::offload_options::to(tier_named(asked.offload), stage,
-                                                         asked.offload_dir)}};
+                                                         asked.offload_dir),
+                      .replicas = asked.replicas}};
 }
 
 ss::deepspeed::config settings_from_file(const question& asked,
@@ -49,7 +50,8 @@ ss::deepspeed::config settings_from_file(const question& asked,
                     .precision = asked.given.contains("--precision"),
                     .stage = asked.given.contains("--zero"),
                     .accumulation_steps = asked.given.contains("--accumulate"),
-                    .offload = asked.given.contains("--offload")}};
+                    .offload = asked.given.contains("--offload"),
+                    .replicas = asked.given.contains("--replicas")}};
   return configs::parse(configs::purpose::memory, configs::read_bytes(asked.config), asked.config,
                         values);
 }

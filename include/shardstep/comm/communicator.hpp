@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <shardstep/comm/detail/device_transport.hpp>
+#include <shardstep/comm/detail/transport.hpp>
 
 namespace shardstep {
 namespace detail {
@@ -55,15 +55,16 @@ class communicator_ref {
     if constexpr (requires { ranks.ranks_in_process(); }) {
       ranks_in_process_ = ranks.ranks_in_process();
     }
-    if constexpr (std::derived_from<C, detail::device_transport>) {
-      transport_ = &ranks;
+    if constexpr (std::derived_from<C, detail::transport>) {
+      gpu_transport_ = &ranks;
+    }
+    if constexpr (requires { own_transport_of(ranks); }) {
+      host_transport_ = &own_transport_of(ranks);
     }
     if constexpr (requires { meeting_place_of(ranks); }) {
       meeting_place_ = &meeting_place_of(ranks);
     }
-    if constexpr (requires { mpi_session_of(ranks); }) {
-      is_mpi_ = true;
-    }
+
     if constexpr (requires { serial_worker_of(ranks); }) {
       worker_ = &serial_worker_of(ranks);
     }
@@ -83,14 +84,16 @@ class communicator_ref {
 
   // The friends below are for the library's own use.
 
-  /// The communicator's collectives on GPU memory, or null. Only NCCL has them.
-  friend detail::device_transport* transport_of(communicator_ref ranks) { return ranks.transport_; }
+  /// The communicator's own transport, or null. NCCL has one for GPU memory. Threads and MPI have
+  /// one for host memory, and they alone can map each other's memory if they are on one host.
+  friend detail::transport* gpu_transport_of(communicator_ref ranks) {
+    return ranks.gpu_transport_;
+  }
+  friend detail::transport* host_transport_of(communicator_ref ranks) {
+    return ranks.host_transport_;
+  }
   /// Where the ranks meet if they are threads, or null. Such ranks can share GPU memory directly.
   friend detail::rendezvous* threads_of(communicator_ref ranks) { return ranks.meeting_place_; }
-  /// Whether the ranks can map each other's memory if they are on one host: threads and MPI can.
-  friend bool can_share_memory(communicator_ref ranks) {
-    return ranks.is_mpi_ || ranks.meeting_place_ != nullptr;
-  }
   /// The second thread on which transfers overlap with the caller's work, or null if there is none.
   friend detail::serial_worker* worker_of(communicator_ref ranks) { return ranks.worker_; }
   /// Calls the communicator's `abort` if it has one, and otherwise does nothing.
@@ -109,7 +112,7 @@ class communicator_ref {
   /// NCCL is left out, because its abort would also free the caller's `ncclComm_t`.
   template <class C>
   static void abort_as(void* target, std::string_view reason) {
-    if constexpr (!std::derived_from<C, detail::device_transport> &&
+    if constexpr (!std::derived_from<C, detail::transport> &&
                   requires(C& ranks) { ranks.abort(reason); }) {
       static_cast<C*>(target)->abort(reason);
     }
@@ -131,8 +134,8 @@ class communicator_ref {
   int rank_;
   int size_;
   int ranks_in_process_ = 1;
-  bool is_mpi_ = false;
-  detail::device_transport* transport_ = nullptr;
+  detail::transport* gpu_transport_ = nullptr;
+  detail::transport* host_transport_ = nullptr;
   detail::rendezvous* meeting_place_ = nullptr;
   detail::serial_worker* worker_ = nullptr;
 };
@@ -144,6 +147,15 @@ template <class T>
 void gather_into(communicator_ref ranks, const T& mine, std::vector<T>& all) {
   all.resize(static_cast<std::size_t>(ranks.size()));
   ranks.all_gather(std::as_bytes(std::span{&mine, 1}), std::as_writable_bytes(std::span{all}));
+}
+
+/// Collective. Gives rank 0 the bytes of `sender`. The other ranks' are left unspecified.
+inline void send_to_first(communicator_ref ranks, std::span<std::byte> bytes, std::size_t sender) {
+  transport* own =
+      gpu_transport_of(ranks) != nullptr ? gpu_transport_of(ranks) : host_transport_of(ranks);
+  if (sender != 0 && (own == nullptr || !own->send_to_first(bytes, sender))) {
+    ranks.broadcast(bytes, static_cast<int>(sender));
+  }
 }
 
 }  // namespace detail

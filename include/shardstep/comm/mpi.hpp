@@ -35,7 +35,7 @@ void run_on_mpi(function_ref<void(mpi_communicator&)> work, mpi_options options)
 /// A `communicator` over MPI. If the ranks make different calls, or one fails, leaves or stalls,
 /// the calls of all of them throw a `communication_error` that names it.
 ///
-/// A rank that stops in the middle of a transfer leaves MPI holding that call's buffers. Optimizers
+/// A rank that stops in the middle of a call leaves MPI holding that call's buffers. Optimizers
 /// then never free theirs. With buffers of your own, make MPI_Abort your next MPI call.
 class mpi_communicator {
  public:
@@ -68,10 +68,11 @@ class mpi_communicator {
  private:
   friend void detail::run_on_mpi(detail::function_ref<void(mpi_communicator&)> work,
                                  mpi_options options);
-  friend detail::mpi_session& mpi_session_of(mpi_communicator& ranks) { return *ranks.session_; }
+  friend detail::transport& own_transport_of(mpi_communicator& ranks) { return *ranks.transport_; }
   friend detail::serial_worker& serial_worker_of(mpi_communicator& ranks) { return *ranks.worker_; }
 
   std::shared_ptr<detail::mpi_session> session_;
+  detail::transport* transport_;   ///< The session itself.
   detail::serial_worker* worker_;  ///< The session owns it.
   std::size_t rank_;
   std::size_t size_;

@@ -5,9 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
-#include <cstring>
 #include <span>
-#include <string>
 
 #include <nccl.h>
 
@@ -26,25 +24,23 @@ struct nccl_options {
 };
 
 /// Ranks over the caller's NCCL communicator, usually one process for each GPU. Optimizers on the
-/// `cuda` device queue their tensors on it. It is also a `communicator` for host memory, through a
-/// small staging buffer.
+/// `cuda` device queue their tensors on it. It is also a `communicator` for host memory. The hosts
+/// compare their calls, and send short messages, over TCP connections to rank 0. Longer ones go
+/// through NCCL.
 ///
 /// After a timeout or an NCCL error the borrowed communicator has been aborted, which frees it:
 /// call ncclCommDestroy only if `aborted()` is false.
 class nccl_communicator final : public detail::nccl_session {
-  using packet = detail::call_packet;
-
  public:
   /// Collective. The communicator's GPU must be the current one. If this throws anything but a
   /// `usage_error`, the communicator has been aborted.
   explicit nccl_communicator(ncclComm_t borrowed, nccl_options options = {})
       : nccl_session(borrowed, options.timeout),
-        chunk_(std::max(sizeof(packet), staging_bytes / ranks() / sizeof(packet) * sizeof(packet))),
-        on_host_(2 * ranks() * chunk_, &detail::pinned_memory),
-        on_device_(2 * ranks() * chunk_, &detail::device_memory) {
+        chunk_(std::max<std::size_t>(staging_bytes / ranks(), sizeof(detail::hub_address))),
+        on_host_(2 * half(), &detail::pinned_memory),
+        on_device_(2 * half(), &detail::device_memory) {
     // NCCL connects on first use, blocking the host with no deadline. Every rank is here now.
-    begin({"construction"}, {});
-    mark_constructed();
+    connect([&](auto mine, auto to) { gather_on_gpu(mine, to); });
   }
 
   ~nccl_communicator() override {
@@ -55,23 +51,20 @@ class nccl_communicator final : public detail::nccl_session {
 
   /// Collective, on host memory. Slot r of `all` gets rank r's `mine`.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    const std::size_t bytes = mine.size();
-    const bool fits = bytes <= sizeof(packet::payload);
-    begin(detail::check_all_gather(ranks(), mine, all), mine.first(fits ? bytes : 0));
-    if (fits) {
-      unpack(offsetof(packet, payload), sizeof(packet), {0, bytes}, all);
+    const bool is_short = mine.size() <= sizeof(detail::call_packet::payload);
+    const detail::hub_message reply =
+        open(detail::check_all_gather(ranks(), mine, all), mine.first(is_short ? mine.size() : 0));
+    if (!is_short || reply.about == detail::topic::too_large) {
+      gather_on_gpu(mine, all);
       return;
     }
-    detail::for_each_chunk({0, bytes}, chunk_, [&](index_range chunk) {
-      detail::copy_bytes(mine.data() + chunk.begin, outgoing().first(chunk.size()));
-      gather_staged(chunk.size());
-      unpack(0, chunk.size(), chunk, all);
-    });
+    const std::size_t stride = reply.bytes.size() == all.size() ? mine.size() : 0;
+    unpack(reply.bytes.data(), stride, {0, mine.size()}, all);
   }
 
   /// Collective, on host memory. Slot r of `to` gets rank r's `from`, from `rank() * stride` on.
   void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to) {
-    begin(detail::check_all_to_all(ranks(), from, stride, to), {});
+    open(detail::check_all_to_all(ranks(), from, stride, to), {});
     detail::for_each_chunk({0, to.size() / ranks()}, chunk_, [&](index_range chunk) {
       const std::size_t size = chunk.size();
       for (std::size_t r = 0; r < ranks(); ++r) {
@@ -79,63 +72,90 @@ class nccl_communicator final : public detail::nccl_session {
                            outgoing().subspan(r * size, size));
       }
       exchange(ranks() * size, ranks() * size, [&](const std::byte* sent, std::byte* received) {
-        all_to_all_on(control(), sent, size, {received, ranks() * size}, stream_.get());
+        return detail::queue_all_to_all(
+            {detail::collective::all_to_all, everyone(), sent, received, size}, borrowed_comm(),
+            stream_.get());
       });
-      unpack(0, size, chunk, to);
+      unpack(incoming().data(), size, chunk, to);
     });
   }
 
   /// Collective, on host memory. Every rank gets the root's bytes.
   void broadcast(std::span<std::byte> bytes, int root) {
-    begin(detail::check_broadcast(ranks(), bytes, root), {});
-    detail::for_each_chunk({0, bytes.size()}, chunk_, [&](index_range chunk) {
-      const std::size_t size = chunk.size();
-      const std::size_t sending = root == rank() ? size : 0;
-      detail::copy_bytes(bytes.data() + chunk.begin, outgoing().first(sending));
-      exchange(sending, size, [&](const std::byte* sent, std::byte* received) {
-        call(control(), "ncclBroadcast", [&] {
-          return ncclBroadcast(sent, received, size, ncclUint8, root, control(), stream_.get());
-        });
-      });
-      detail::copy_bytes(incoming().data(), bytes.subspan(chunk.begin, size));
-    });
+    const bool is_short = bytes.size() <= detail::hub_message::largest_share;
+    const detail::hub_message reply =
+        open(detail::check_broadcast(ranks(), bytes, root),
+             bytes.first(is_short && root == rank() ? bytes.size() : 0));
+    if (is_short) {
+      detail::copy_bytes(reply.bytes.data(), bytes);
+      return;
+    }
+    move_staged(bytes, root == rank(), true,
+                [&](const std::byte* sent, std::byte* received, std::size_t size) {
+                  return ncclBroadcast(sent, received, size, ncclUint8, root, borrowed_comm(),
+                                       stream_.get());
+                });
   }
 
  private:
-  static constexpr std::size_t staging_bytes = std::size_t{1} << 20U;
+  static constexpr std::size_t staging_bytes = std::size_t{1} << 22U;
 
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size()); }
+  [[nodiscard]] detail::team everyone() const {
+    return {static_cast<std::size_t>(rank()), 1, ranks()};
+  }
   /// The staging buffer's first half holds what is sent, and its second half what is received.
   [[nodiscard]] std::span<std::byte> outgoing() const { return {on_host_.data(), half()}; }
   [[nodiscard]] std::span<std::byte> incoming() const { return {on_host_.data() + half(), half()}; }
   [[nodiscard]] std::size_t half() const { return ranks() * chunk_; }
 
-  /// Opens a call by comparing it with every other rank's, since NCCL does not notice a mismatch.
-  void begin(const detail::call_signature& signature, std::span<const std::byte> payload) {
-    require_alive();
-    const packet mine = packet::of(signature, payload);
-    std::memcpy(outgoing().data(), &mine, sizeof mine);
-    gather_staged(sizeof mine);
-
-    const std::span all{reinterpret_cast<const packet*>(incoming().data()), ranks()};
-    if (const std::string mismatch = detail::describe_mismatch(all); !mismatch.empty()) {
-      detail::fail<communication_error>(mismatch);
-    }
+  bool send_to_first(std::span<std::byte> bytes, std::size_t sender) override {
+    const bool sends = everyone().rank == sender;
+    move_staged(bytes, sends, rank() == 0,
+                [&](const std::byte* sent, std::byte* received, std::size_t size) {
+                  if (rank() == 0) {
+                    return ncclRecv(received, size, ncclUint8, static_cast<int>(sender),
+                                    borrowed_comm(), stream_.get());
+                  }
+                  return sends ? ncclSend(sent, size, ncclUint8, 0, borrowed_comm(), stream_.get())
+                               : ncclSuccess;
+                });
+    return true;
   }
 
-  void gather_staged(std::size_t size) {
-    exchange(size, ranks() * size, [&](const std::byte* sent, std::byte* received) {
-      all_gather_on(control(), {sent, size}, received, stream_.get());
+  void gather_on_gpu(std::span<const std::byte> mine, std::span<std::byte> to) {
+    detail::for_each_chunk({0, mine.size()}, chunk_, [&](index_range chunk) {
+      const std::size_t size = chunk.size();
+      detail::copy_bytes(mine.data() + chunk.begin, outgoing().first(size));
+      exchange(size, ranks() * size, [&](const std::byte* sent, std::byte* received) {
+        return ncclAllGather(sent, received, size, ncclUint8, borrowed_comm(), stream_.get());
+      });
+      unpack(incoming().data(), size, chunk, to);
     });
   }
 
-  /// Takes `outgoing` to the GPU, runs `collective(sent, received)`, and brings back `incoming`.
-  template <class Collective>
-  void exchange(std::size_t sending, std::size_t receiving, Collective collective) {
+  /// Moves one rank's bytes to others by `queue(sent, received, size)`, a whole buffer at a time.
+  template <class Queue>
+  void move_staged(std::span<std::byte> bytes, bool sends, bool receives, Queue queue) {
+    detail::for_each_chunk({0, bytes.size()}, half(), [&](index_range chunk) {
+      const std::size_t size = chunk.size();
+      detail::copy_bytes(bytes.data() + chunk.begin, outgoing().first(sends ? size : 0));
+      exchange(
+          sends ? size : 0, receives ? size : 0,
+          [&](const std::byte* sent, std::byte* received) { return queue(sent, received, size); });
+      detail::copy_bytes(incoming().data(), bytes.subspan(chunk.begin, receives ? size : 0));
+    });
+  }
+
+  /// Takes `outgoing` to the GPU, runs `queue(sent, received)`, and brings back `incoming`.
+  template <class Queue>
+  void exchange(std::size_t sending, std::size_t receiving, Queue queue) {
     std::byte* received = on_device_.data() + half();
     try {
+      require_alive();
       detail::copy_async(stream_.get(), outgoing().data(), on_device_.data(), sending);
-      collective(on_device_.data(), received);
+      launch(borrowed_comm(), "a message between hosts", stream_.get(),
+             [&] { return queue(on_device_.data(), received); });
       detail::copy_async(stream_.get(), received, incoming().data(), receiving);
       detail::poll([&] { return detail::is_done(cudaStreamQuery(stream_.get())); },
                    [&](std::chrono::duration<double> waited) { check_progress(waited); });
@@ -152,11 +172,11 @@ class nccl_communicator final : public detail::nccl_session {
     }
   }
 
-  /// Fills `chunk` of each slot r of `to` from `offset + r * stride` in `incoming`.
-  void unpack(std::size_t offset, std::size_t stride, index_range chunk,
+  /// Fills `chunk` of each slot r of `to` from `r * stride` in `from`.
+  void unpack(const std::byte* from, std::size_t stride, index_range chunk,
               std::span<std::byte> to) const {
     for (std::size_t r = 0; r < ranks(); ++r) {
-      detail::copy_bytes(incoming().data() + offset + r * stride,
+      detail::copy_bytes(from + r * stride,
                          to.subspan(r * (to.size() / ranks()) + chunk.begin, chunk.size()));
     }
   }

@@ -57,6 +57,7 @@ class thread_communicator {
 
  private:
   friend detail::rendezvous& meeting_place_of(thread_communicator& self) { return *self.shared_; }
+  friend detail::transport& own_transport_of(thread_communicator& self) { return *self.transport_; }
   friend detail::serial_worker& serial_worker_of(thread_communicator& self) {
     return *self.worker_;
   }
@@ -73,6 +74,7 @@ class thread_communicator {
   std::size_t size_;
   std::shared_ptr<detail::rendezvous> shared_;
   std::shared_ptr<detail::serial_worker> worker_;
+  std::unique_ptr<detail::transport> transport_;
   detail::home_process home_;
 };
 

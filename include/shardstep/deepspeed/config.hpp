@@ -48,6 +48,8 @@ struct trainer_values {
     bool accumulation_steps = false;
     /// The folder and tiers of `options.offload`. Weights and gradients move only at stage 3.
     bool offload = false;
+    /// `options.replicas`, which otherwise follows from "mics_shard_size".
+    bool replicas = false;
   } overrides{};
 };
 

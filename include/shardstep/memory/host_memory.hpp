@@ -16,8 +16,8 @@ namespace shardstep {
 namespace detail {
 
 /// Memory for arrays that are streamed side by side. Large ones ask for huge pages, which save
-/// page walks. Each starts further into its page than the one before it: a step on arrays at
-/// equal offsets competes for cache sets, and takes three times as long on an Ice Lake.
+/// page walks. Each starts further into its page than the one before it, so that equal
+/// indices of different arrays do not compete for one cache set.
 class streaming_resource final : public std::pmr::memory_resource {
   static constexpr std::size_t huge_page = std::size_t{2} << 20U;
   /// A prime, so that few numbers of tensors bring one tensor's arrays to the same offset.

@@ -23,4 +23,8 @@ inline std::string host_id() {
   return id.empty() ? host_name() : id;
 }
 
+/// The same only for processes that are close enough to share memory and a link to the network. As
+/// for MPI, containers with names of their own count as different hosts.
+inline std::string host_on_network() { return host_id() + host_name(); }
+
 }  // namespace shardstep::detail

@@ -99,7 +99,7 @@ class any_optimizer {
     engine_->initialize(fill);
   }
 
-  /// Collective. The whole weights of a unit, in the precision's working type.
+  /// Collective from stage 2. The whole weights of a unit, in the precision's working type.
   weights_view gather(unit_id unit) {
     return detail::with_element(engine_->formats().working, [&]<class T>(T /*element*/) {
       return weights_view(unit_view<const T>(engine_->gather(unit)));
@@ -113,8 +113,8 @@ class any_optimizer {
     });
   }
 
-  /// Collective. Averages the gradients over the ranks, adds them to this step's, and releases
-  /// them.
+  /// Collective, unless at stage 0 or 1 it only accumulates. Averages the gradients over the ranks,
+  /// adds them to this step's, and releases them.
   void reduce(gradients_view&& gradients) {
     engine_->reduce(lease_of(gradients));
     gradients_view(std::move(gradients)).release();

@@ -73,6 +73,19 @@ struct memory_budget {
   bool check_machine = true;
 };
 
+/// How the ranks' gradients are added.
+enum class reduction_method : std::uint8_t {
+  /// In fp32 and in a fixed order, so with the same bits on every communicator.
+  ordered,
+  /// By MPI's or NCCL's own reduce-scatter, which a network may carry out. Its order is theirs, so
+  /// results may differ from one run to the next. Other communicators print a notice, and use
+  /// `ordered`.
+  native
+};
+
+/// For a size that the optimizer is to choose.
+inline constexpr std::size_t automatic_size = SIZE_MAX;
+
 /// Settings of a `sharded_optimizer`; a container on its own reads those that concern it. Limits
 /// hold at every stage, so that a loop which runs at stage 0 also runs at stage 3.
 struct zero_options {
@@ -88,8 +101,8 @@ struct zero_options {
   /// leaves room for a tied embedding beside the current unit.
   int max_gathered_units = 2;
   int max_open_gradients = 2;
-  /// Bounds the buffer in which other ranks' gradients arrive. It never changes a result.
-  std::size_t reduce_buffer_bytes = std::size_t{4} << 20U;
+  /// Bounds the buffer in which other ranks' gradients arrive. It never changes an ordered sum.
+  std::size_t reduce_buffer_bytes = automatic_size;
   /// Whether transfers run beside the caller's work and the update. It never changes a result.
   bool overlap = true;
   /// Memory for units that are gathered before they are asked for. Unset: enough for one unit.
@@ -103,6 +116,16 @@ struct zero_options {
   /// place. It never changes a result. Turn it off where reading another NUMA node's memory costs
   /// more than a copy. `exchange()` says what is in use.
   bool share_memory = true;
+  /// Hybrid sharding: so many copies of the model, each sharded over its own consecutive ranks.
+  /// Their gradients are averaged once a step. It must divide the number of ranks.
+  int replicas = 1;
+  reduction_method reduction = reduction_method::ordered;
+  /// An ordered sum adds each group of so many consecutive ranks, and then the groups. Equal sizes
+  /// give equal bits. It must divide a replica's ranks, or cover them all. 0 takes the size in a
+  /// checkpoint that is loaded, or else the ranks on each host.
+  int group_size = 0;
+  /// At stages 0 and 1, leaves all reductions to `step`, so that `reduce` is never collective.
+  bool reduce_at_step = false;
 };
 
 /// All that decides a rank's memory, apart from the layout.

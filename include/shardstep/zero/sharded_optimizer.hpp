@@ -76,8 +76,8 @@ class sharded_optimizer final {
     engine_->initialize(fill);
   }
 
-  /// Collective. The whole weights of a unit, until the handle is released or destroyed. Throws,
-  /// and never waits, if `max_gathered_units` are held already.
+  /// Collective from stage 2. The whole weights of a unit, until the handle is released or
+  /// destroyed. Throws, and never waits, if `max_gathered_units` are held already.
   weights_view gather(unit_id unit) { return weights_view(engine_->gather(unit)); }
 
   /// Memory for one micro-batch's gradients of a unit, which are of the loss times `loss_scale()`.
@@ -86,8 +86,8 @@ class sharded_optimizer final {
     return gradients_view(engine_->open_gradients(unit, start));
   }
 
-  /// Collective. Averages the gradients over the ranks and adds them to this step's. It releases
-  /// the handle, unless the call is refused.
+  /// Collective, unless at stage 0 or 1 it only accumulates. Averages the gradients over the ranks
+  /// and adds them to this step's. It releases the handle, unless the call is refused.
   void reduce(gradients_view&& gradients) {
     engine_->reduce(lease_of(gradients));
     gradients_view(std::move(gradients)).release();
@@ -139,7 +139,7 @@ class sharded_optimizer final {
   [[nodiscard]] std::string file_io() const { return engine_->file_io(); }
 
   /// How weights and gradients pass between the ranks: "in place", or "copying, because" and the
-  /// reason. It is empty for a lone rank.
+  /// reason, and then any groups or native sums. It is empty for a lone rank.
   [[nodiscard]] std::string exchange() const { return engine_->exchange_in_use(); }
 
   /// What this rank has sent, and how long it has waited.

@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include <shardstep/core/half.hpp>
+
 #include "cuda/stand_in/nccl_faults.hpp"
 #include "cuda/stand_in/nccl_state.hpp"
 
@@ -24,6 +26,8 @@ struct transfer {
   bool sends;
   std::span<const std::byte> from{};
   std::span<std::byte> to{};
+  /// If set, it takes what arrives in place of a copy to `to`.
+  std::function<void(std::span<const std::byte>)> combine{};
   message* link = nullptr;
 
   [[nodiscard]] message::side& mine() const { return sends ? link->sender : link->receiver; }
@@ -81,7 +85,8 @@ struct kernel {
     if (!wait(each.link->offered)) {
       return false;
     }
-    std::ranges::copy(std::exchange(each.link->payload, {}), each.to.begin());
+    const std::vector<std::byte> arrived = std::exchange(each.link->payload, {});
+    each.combine ? each.combine(arrived) : void(std::ranges::copy(arrived, each.to.begin()));
     each.link->taken.raise();
     return true;
   }
@@ -155,6 +160,17 @@ std::span<std::byte> output(void* buffer, std::size_t bytes) {
   return {static_cast<std::byte*>(buffer), bytes};
 }
 
+/// Adds `from` over `count` to `to`, or replaces that. It rounds each time, as a ring does.
+template <class T>
+void add_share(std::span<const std::byte> from, std::span<std::byte> to, int count, bool replaces) {
+  const auto* const shares = reinterpret_cast<const T*>(from.data());
+  auto* const sums = reinterpret_cast<T*>(to.data());
+  for (std::size_t i = 0; i < to.size() / sizeof(T); ++i) {
+    const T share(static_cast<float>(shares[i]) / static_cast<float>(count));
+    sums[i] = replaces ? share : T(static_cast<float>(sums[i]) + static_cast<float>(share));
+  }
+}
+
 /// Buffers may overlap only in the way that NCCL calls in place.
 bool badly_overlap(std::span<const std::byte> from, std::span<const std::byte> to,
                    std::size_t in_place_offset) {
@@ -194,6 +210,37 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, std::size_t sen
         transfers.push_back({peer, true, label, true, input(sendbuff, bytes)});
         transfers.push_back({peer, true, label, false, {}, all.subspan(slot(peer), bytes)});
       }
+    }
+    return stand_in::post(cuda, comm, stream, transfers);
+  });
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, std::size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  return nccl_call(__func__, comm, [&](runtime& cuda) {
+    const std::size_t bytes = recvcount * stand_in::size_of(datatype);
+    const auto slot = [&](int rank) { return static_cast<std::size_t>(rank) * bytes; };
+    const auto from = input(sendbuff, slot(comm->size));
+    const auto to = output(recvbuff, bytes);
+    if (op != ncclAvg ||
+        (stand_in::badly_overlap(from, to, 0) && to.data() != from.data() + slot(comm->rank))) {
+      return misuse(cuda,
+                    "ncclReduceScatter: the stand-in only averages, and in place only into the "
+                    "rank's own slot");
+    }
+    auto* add = datatype == ncclFloat16 ? stand_in::add_share<shardstep::fp16>
+                                        : stand_in::add_share<shardstep::bf16>;
+    add = datatype == ncclFloat32 ? stand_in::add_share<float> : add;
+    const std::string label =
+        "reduce_scatter " + std::to_string(bytes) + " " + std::to_string(datatype);
+    std::vector<transfer> transfers;
+    for (int turn = 1; turn <= comm->size; ++turn) {
+      const int peer = (comm->rank + turn) % comm->size;
+      transfers.push_back({peer, true, label, true, from.subspan(slot(peer), bytes)});
+      transfers.push_back({peer, true, label, false, {}, to, [=, count = comm->size](auto arrived) {
+                             add(arrived, to, count, turn == 1);
+                           }});
     }
     return stand_in::post(cuda, comm, stream, transfers);
   });

@@ -7,6 +7,7 @@
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -69,10 +70,13 @@ struct call_packet {
   std::array<char, 16> name;
   std::size_t bytes;
   std::size_t argument;
+  /// How many calls and transfers its sender has made before this one.
+  std::uint64_t position;
   std::array<std::byte, 224> payload;
 
-  static call_packet of(const call_signature& call, std::span<const std::byte> small_input) {
-    call_packet packet{{}, call.bytes, call.argument, {}};
+  static call_packet of(const call_signature& call, std::uint64_t position,
+                        std::span<const std::byte> small_input) {
+    call_packet packet{{}, call.bytes, call.argument, position, {}};
     call.name.copy(packet.name.data(), packet.name.size() - 1);
     std::copy(small_input.begin(), small_input.end(), packet.payload.begin());
     return packet;

@@ -29,6 +29,18 @@ std::string name_ranks(std::size_t ranks, IsNamed is_named) {
   return count > most_named ? concat(list, " and ", count - most_named, " more") : list;
 }
 
+/// Ends the error of a timeout.
+inline std::string within(std::chrono::duration<double> timeout,
+                          std::string_view preposition = " within ") {
+  return concat(preposition, timeout.count(), " s; if that is only slowness, raise the timeout");
+}
+
+/// After a timeout, how long the ranks get to show that they are not the ones who have stalled.
+inline std::chrono::duration<double> time_to_answer(std::chrono::duration<double> timeout) {
+  return std::clamp<std::chrono::duration<double>>(timeout / 2, std::chrono::milliseconds{250},
+                                                   std::chrono::seconds{2});
+}
+
 /// Follows "rank N" in the error that the others get when that rank has left in the ordinary way.
 inline constexpr std::string_view has_finished =
     " has already finished; every rank must make the same calls";

@@ -15,6 +15,7 @@ namespace shardstep {
 SHARDSTEP_DETAIL_BODY mpi_communicator::mpi_communicator(MPI_Comm borrowed, mpi_options options)
     : session_(std::make_shared<detail::mpi_session>(borrowed, options.timeout,
                                                      options.largest_message)),
+      transport_(session_.get()),
       worker_(session_->worker.get()),
       rank_(session_->channel.rank()),
       size_(session_->channel.size()) {
@@ -37,7 +38,17 @@ SHARDSTEP_DETAIL_BODY void mpi_communicator::all_gather(std::span<const std::byt
                                                         std::span<std::byte> all) {
   const detail::call_signature call = detail::check_all_gather(size_, mine, all);
   const auto turn = session_->take_turn();
-  session_->channel.all_gather(call, mine, all);
+  detail::mpi_channel& channel = session_->channel;
+  if (mine.size() <= sizeof(detail::call_packet::payload)) {
+    channel.gather_small(call, mine, all);
+    return;
+  }
+  const detail::transfer what{
+      detail::collective::all_gather, {rank_, 1, size_}, mine.data(), all.data(), mine.size()};
+  channel.call(call, [&] {
+    start_in_parts(channel, 0, what, channel.comm());
+    channel.finish_collective(0);
+  });
 }
 
 SHARDSTEP_DETAIL_BODY void mpi_communicator::all_to_all(std::span<const std::byte> from,
@@ -45,13 +56,28 @@ SHARDSTEP_DETAIL_BODY void mpi_communicator::all_to_all(std::span<const std::byt
                                                         std::span<std::byte> to) {
   const detail::call_signature call = detail::check_all_to_all(size_, from, stride, to);
   const auto turn = session_->take_turn();
-  session_->channel.all_to_all(call, from.data(), to);
+  // In pairs, since MPI's own would overwrite this rank's slot.
+  session_->channel.call(call, [&] {
+    session_->channel.run_in_pairs(call.bytes, [&](std::size_t peer) {
+      return detail::mpi_channel::route{from.data() + (peer * stride),
+                                        to.data() + (peer * call.bytes)};
+    });
+  });
 }
 
 SHARDSTEP_DETAIL_BODY void mpi_communicator::broadcast(std::span<std::byte> bytes, int root) {
   const detail::call_signature call = detail::check_broadcast(size_, bytes, root);
   const auto turn = session_->take_turn();
-  session_->channel.broadcast(call, bytes);
+  detail::mpi_channel& channel = session_->channel;
+  channel.call(call, [&] {
+    detail::for_each_chunk({0, bytes.size()}, channel.largest_message(), [&](index_range part) {
+      channel.start_collective(0, channel.comm(), [&](MPI_Request* request) {
+        return MPI_Ibcast(&bytes[part.begin], static_cast<int>(part.size()), MPI_BYTE, root,
+                          channel.comm(), request);
+      });
+      channel.finish_collective(0);
+    });
+  });
 }
 
 SHARDSTEP_DETAIL_BODY void mpi_communicator::abort(std::string_view reason) {

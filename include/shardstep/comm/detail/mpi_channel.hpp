@@ -1,8 +1,9 @@
 #pragma once
 
-// The collectives of `mpi_communicator`, with their timeouts and checks.
+// The calls of an `mpi_communicator` and the transfers of its optimizers, under one deadline.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -14,9 +15,12 @@
 #include <vector>
 
 #include <shardstep/comm/detail/mpi_exit_notices.hpp>
+#include <shardstep/comm/detail/mpi_roll_call.hpp>
 #include <shardstep/comm/detail/mpi_support.hpp>
+#include <shardstep/comm/detail/transport.hpp>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/core/blocks.hpp>
+#include <shardstep/core/function_ref.hpp>
 
 namespace shardstep::detail {
 
@@ -26,11 +30,12 @@ inline std::chrono::duration<double> start_up_timeout(std::chrono::duration<doub
   return std::max<std::chrono::duration<double>>(timeout, std::chrono::seconds{30});
 }
 
-/// Collectives made of messages between pairs of ranks. MPI's own collectives cannot be cancelled,
-/// do not notice mismatched calls, and cannot say which rank is missing. A call has three parts:
+/// MPI's collectives cannot be cancelled, do not notice mismatched calls, and cannot say which rank
+/// is missing. So a call has three parts:
 ///
-///   open      Every rank sends a `call_packet` to every other, and all compare them.
-///   transfer  The data moves, unless it fitted in the packets.
+///   open      Every rank sends a `call_packet` to every other, and all compare them. A `transfer`
+///             leaves this out, and instead watches for the packet of a rank that has strayed.
+///   move      The data moves, unless it fitted in the packets.
 ///   complete  The call fails if another rank gave up on it, since that rank may have freed the
 ///             buffer from which this one was reading.
 ///
@@ -38,6 +43,16 @@ inline std::chrono::duration<double> start_up_timeout(std::chrono::duration<doub
 /// Only `interrupt` may be called while another thread is using the channel.
 class mpi_channel {
  public:
+  /// What this rank sends to one other, and where it receives from it. Null where it does not.
+  struct route {
+    const std::byte* from;
+    std::byte* to;
+  };
+
+  /// Collectives may be under way in so many lanes. Lane number `lanes` is for one that is finished
+  /// at once.
+  static constexpr std::size_t lanes = 8;
+
   /// `own` is a communicator that nothing else uses.
   mpi_channel(MPI_Comm own, std::chrono::duration<double> timeout, std::size_t largest_message)
       : comm_(own), timeout_(timeout), largest_message_(largest_message) {}
@@ -45,39 +60,74 @@ class mpi_channel {
   [[nodiscard]] std::size_t rank() const { return rank_; }
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] MPI_Comm comm() const { return comm_; }
+  [[nodiscard]] std::size_t largest_message() const { return largest_message_; }
 
   /// The first call. It checks that every rank is there, with the same `largest_message`.
   void connect() {
-    run({"construction", largest_message_}, {}, [] {});
+    call({"construction", largest_message_}, [] {});
   }
 
-  // These three are a `communicator`'s collectives. `call` comes from checking their arguments.
+  /// Collective. Runs `move` as a call of the communicator.
+  void call(const call_signature& signature, function_ref<void()> move) {
+    run(signature.name, [&] {
+      open(signature, {});
+      move();
+    });
+  }
 
-  void all_gather(const call_signature& call, std::span<const std::byte> mine,
-                  std::span<std::byte> all) {
-    const auto slot = [&](std::size_t r) { return all.subspan(r * call.bytes, call.bytes); };
-    if (call.bytes > sizeof(call_packet::payload)) {
-      all_to_all(call, mine.data(), all);  // Its stride is 0, so all ranks get the same bytes.
-      copy_bytes(mine.data(), slot(rank_));
-      return;
-    }
-    run(call, mine, [&] {
+  /// Collective. Runs `move` as a `transfer`.
+  void transfer(std::string_view name, function_ref<void()> move) { run(name, move); }
+
+  /// Collective. An `all_gather` of no more than fits in a packet.
+  void gather_small(const call_signature& signature, std::span<const std::byte> mine,
+                    std::span<std::byte> all) {
+    run(signature.name, [&] {
+      open(signature, mine);
       for (std::size_t r = 0; r < size_; ++r) {
-        copy_bytes(packets_[r].payload.data(), slot(r));
+        copy_bytes(packets_[r].payload.data(), all.subspan(r * mine.size(), mine.size()));
       }
     });
   }
 
-  void all_to_all(const call_signature& call, const std::byte* from, std::span<std::byte> to) {
-    run_transfer(call, [&](std::size_t peer) {
-      return route{from + peer * call.argument, to.data() + peer * call.bytes};
+  /// Within a call or a transfer: begins a collective on `team`, by `start(request)`. A transfer
+  /// must not use `comm()`, on which a call may yet have to say where the ranks parted.
+  void start_collective(std::size_t lane, MPI_Comm team, function_ref<int(MPI_Request*)> start) {
+    collective_requests& mine = collectives_.at(lane);
+    mine.is_transfer = team != comm_;
+    if (mine.is_transfer) {
+      check_mpi(MPI_Ibarrier(team, &mine.joined), "MPI_Ibarrier");
+    }
+    check_mpi(start(&mine.moved), call_name_);
+  }
+
+  void finish_collective(std::size_t lane) {
+    collective_requests& mine = collectives_.at(lane);
+    await([&] {
+      const bool has_joined = is_complete(mine.joined);
+      if (is_complete(mine.moved) && has_joined) {
+        return progress::done;
+      }
+      if (mine.is_transfer && someone_has_strayed()) {
+        withdraw_requests();
+        call_name_ = {};
+        throw rank_strayed();
+      }
+      return has_joined ? progress::moving : progress::waiting;
     });
   }
 
-  void broadcast(const call_signature& call, std::span<std::byte> bytes) {
-    run_transfer(call, [&, root = call.argument](std::size_t peer) {
-      return route{rank_ == root ? bytes.data() : nullptr, peer == root ? bytes.data() : nullptr};
+  /// Within a call or a transfer: moves `bytes` along `route_to(peer)` for every other rank.
+  void run_in_pairs(std::size_t bytes, function_ref<route(std::size_t)> route_to) {
+    moving_data_ = true;
+    for_each_chunk({0, bytes}, largest_message_, [&](index_range chunk) {
+      post(data_tag, chunk.size(), chunk.size(), [&](std::size_t peer) {
+        const route whole = route_to(peer);
+        return route{whole.from == nullptr ? nullptr : whole.from + chunk.begin,
+                     whole.to == nullptr ? nullptr : whole.to + chunk.begin};
+      });
+      await([&] { return all_done() ? progress::done : progress::moving; });
     });
+    moving_data_ = false;
   }
 
   /// Asks a call that is running on another thread to give up. Any thread may call it.
@@ -92,7 +142,8 @@ class mpi_channel {
   void close(std::string reason) noexcept {
     if (closed_because_.empty()) {
       closed_because_ = interrupted_ ? interruption_ : std::move(reason);
-      notices_.send({calls_completed_, !call_name_.empty(), timed_out()}, closed_because_);
+      notices_.send({calls_completed_, !call_name_.empty() || has_withdrawn_, timed_out()},
+                    closed_because_);
       withdraw_requests();
     }
   }
@@ -116,52 +167,34 @@ class mpi_channel {
   }
 
  private:
-  /// What this rank sends to one other, and where it receives from it. Null where it does not.
-  struct route {
-    const std::byte* from;
-    std::byte* to;
+  /// Many MPI transports move only a fragment for each poll, so a rank never sleeps while data is
+  /// `moving`. It may while it is `waiting` for the others to join.
+  enum class progress : std::uint8_t { waiting, moving, done };
+
+  struct collective_requests {
+    /// A barrier for which no data waits. It only tells when the data is sure to be moving.
+    MPI_Request joined = MPI_REQUEST_NULL;
+    MPI_Request moved = MPI_REQUEST_NULL;
+    bool is_transfer = false;
   };
 
   static constexpr int packet_tag = 0;
   static constexpr int data_tag = 1;
-  /// Many MPI transports move only a fragment for each poll, so a rank never sleeps while data is
-  /// moving. It may while it waits for the others to join.
-  static constexpr auto keep_spinning = std::chrono::duration<double>::max();
   static constexpr std::chrono::duration<double> spin_briefly{200e-6};
 
   [[nodiscard]] bool timed_out() const { return timed_out_ || notices_.someone_timed_out(); }
 
-  /// Runs the three parts of a call. `payload` travels in this rank's packet.
-  template <class Transfer>
-  void run(const call_signature& call, std::span<const std::byte> payload, Transfer transfer) {
+  void run(std::string_view name, function_ref<void()> parts) {
     try {
       require_open();
-      call_name_ = call.name;
-      open(call, payload);
-      transfer();
+      call_name_ = name;
+      parts();
       require_open();
       ++calls_completed_;
       call_name_ = {};
     } catch (const mpi_failure& failure) {
       give_up(describe_failure(rank_, failure.what()));
     }
-  }
-
-  /// Runs a call that moves `call.bytes` bytes along `route_to(peer)` for every other rank.
-  template <class RouteTo>
-  void run_transfer(const call_signature& call, RouteTo route_to) {
-    run(call, {}, [&] {
-      moving_data_ = true;
-      for_each_chunk({0, call.bytes}, largest_message_, [&](index_range chunk) {
-        post(data_tag, chunk.size(), chunk.size(), [&](std::size_t peer) {
-          const route whole = route_to(peer);
-          return route{whole.from == nullptr ? nullptr : whole.from + chunk.begin,
-                       whole.to == nullptr ? nullptr : whole.to + chunk.begin};
-        });
-        await(" stopped in the middle of ", " for ", keep_spinning);
-      });
-      moving_data_ = false;
-    });
   }
 
   /// Closes the channel, and throws the first reason for which it was closed.
@@ -183,16 +216,32 @@ class mpi_channel {
   }
 
   void open(const call_signature& signature, std::span<const std::byte> payload) {
-    packets_[rank_] = call_packet::of(signature, payload);
+    packets_[rank_] = call_packet::of(signature, calls_completed_, payload);
     post(packet_tag, offsetof(call_packet, payload) + payload.size(), sizeof(call_packet),
          [&](std::size_t peer) {
-           return route{reinterpret_cast<const std::byte*>(&packets_[rank_]),
-                        reinterpret_cast<std::byte*>(&packets_[peer])};
+           return route{
+               reinterpret_cast<const std::byte*>(&packets_[rank_]),
+               came_early_[peer] ? nullptr : reinterpret_cast<std::byte*>(&packets_[peer])};
          });
-    await(" did not join ", " within ", spin_briefly);
+    await([&] { return all_done() ? progress::done : progress::waiting; });
+    came_early_.assign(size_, false);
+    earliest_opening_ = UINT64_MAX;
     if (std::string mismatch = describe_mismatch(packets_); !mismatch.empty()) {
       give_up(std::move(mismatch));
     }
+  }
+
+  /// Whether a rank has opened a call in place of this transfer or of an earlier one. A packet may
+  /// also be from a rank that is ahead, so it is kept for the next `open`.
+  bool someone_has_strayed() {
+    const auto packet_of = [&](std::size_t peer) {
+      return as_writable_bytes(std::span{&packets_[peer], 1});
+    };
+    while (const auto peer = receive_if_arrived(comm_, packet_tag, packet_of)) {
+      came_early_[*peer] = true;
+      earliest_opening_ = std::min(earliest_opening_, packets_[*peer].position);
+    }
+    return earliest_opening_ <= calls_completed_;
   }
 
   /// Starts a receive from and a send to every other rank. Each rank begins with its own neighbour,
@@ -217,19 +266,46 @@ class mpi_channel {
     }
   }
 
-  /// Waits for all that was posted. `verb` and `preposition` word the error of a timeout.
-  void await(std::string_view verb, std::string_view preposition,
-             std::chrono::duration<double> spin) {
+  /// Polls `look` until it is done, a rank has failed, or the time is up.
+  void await(function_ref<progress()> look) {
     const auto patience = calls_completed_ == 0 ? start_up_timeout(timeout_) : timeout_;
-    for (patient_poll poll(spin); !all_done(); poll.pause()) {
+    patient_poll poll(spin_briefly);
+    for (progress now = look(); now != progress::done; now = look()) {
       require_open();
-      if (poll.waited() > patience) {
-        timed_out_ = true;
-        give_up(concat(name_ranks(size_, [&](std::size_t r) { return is_waiting_for(r); }), verb,
-                       call_name_, preposition, patience.count(),
-                       " s; if that is only slowness, raise the timeout"));
+      if (poll.waited() > spin_briefly) {
+        roll_call_.listen();
       }
+      if (poll.waited() > patience) {
+        time_out(now, patience);
+      }
+      poll.pause(now == progress::waiting);
     }
+  }
+
+  [[noreturn]] void time_out(progress reached, std::chrono::duration<double> patience) {
+    timed_out_ = true;
+    roll_call_.report_present();
+    std::string silent = "?";
+    for (patient_poll poll; !silent.empty() && poll.waited() < time_to_answer(patience);
+         poll.pause()) {
+      require_open();
+      roll_call_.listen();
+      silent = name_ranks(size_, [&](std::size_t r) { return !roll_call_.is_present(r); });
+    }
+    if (silent.empty()) {
+      give_up(concat("every rank is waiting, so the network may be down: ", call_name_,
+                     " did not end", within(patience)));
+    }
+    give_up(
+        reached == progress::waiting
+            ? concat(silent, " did not join ", call_name_, within(patience))
+            : concat(silent, " stopped in the middle of ", call_name_, within(patience, " for ")));
+  }
+
+  bool is_complete(MPI_Request& request) const {
+    int done = 0;
+    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call_name_);
+    return done != 0;
   }
 
   /// Tests each request by itself. MPICH treats a failure in MPI_Testsome as fatal, whatever the
@@ -249,12 +325,9 @@ class mpi_channel {
     return all;
   }
 
-  [[nodiscard]] bool is_waiting_for(std::size_t peer) const {
-    return requests_[peer] != MPI_REQUEST_NULL || requests_[size_ + peer] != MPI_REQUEST_NULL;
-  }
-
-  /// Cancels what it can. A send cannot be cancelled, nor can a receive that has begun. That is
-  /// harmless for packets, which live as long as MPI does, but not for the caller's buffers.
+  /// Cancels what it can. A send or a collective cannot be cancelled, nor can a receive that has
+  /// begun. That is harmless for packets, which live as long as MPI does, but not for the caller's
+  /// buffers.
   void withdraw_requests() noexcept {
     bool done = false;
     try {
@@ -270,9 +343,15 @@ class mpi_channel {
     } catch (const mpi_failure&) {
       done = false;
     }
-    if (moving_data_ && !done) {
+    const auto is_pending = [](const collective_requests& each) {
+      return each.moved != MPI_REQUEST_NULL;
+    };
+    if ((moving_data_ && !done) ||
+        std::ranges::any_of(std::exchange(collectives_, {}), is_pending)) {
       buffers_abandoned = true;
     }
+    has_withdrawn_ = true;
+    moving_data_ = false;
   }
 
   MPI_Comm comm_;
@@ -283,7 +362,12 @@ class mpi_channel {
   std::vector<call_packet> packets_ = std::vector<call_packet>(size_);
   /// A receive from each rank, then a send to each.
   std::vector<MPI_Request> requests_ = std::vector<MPI_Request>(2 * size_, MPI_REQUEST_NULL);
+  std::array<collective_requests, lanes + 1> collectives_{};
+  /// The packets that arrived during a transfer, and the least of their positions.
+  std::vector<bool> came_early_ = std::vector<bool>(size_);
+  std::uint64_t earliest_opening_ = UINT64_MAX;
   mpi_exit_notices notices_{comm_};
+  mpi_roll_call roll_call_{comm_};
   std::uint64_t calls_completed_ = 0;
   std::string_view call_name_;  ///< Empty between calls.
   std::string closed_because_;
@@ -291,6 +375,7 @@ class mpi_channel {
   std::atomic_flag interruption_claimed_;
   std::atomic<bool> interrupted_ = false;
   bool moving_data_ = false;
+  bool has_withdrawn_ = false;
   bool timed_out_ = false;
 };
 

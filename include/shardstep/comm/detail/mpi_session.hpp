@@ -12,7 +12,7 @@
 #include <string_view>
 #include <thread>
 
-#include <shardstep/comm/detail/mpi_channel.hpp>
+#include <shardstep/comm/detail/mpi_transport.hpp>
 #include <shardstep/system/home_process.hpp>
 #include <shardstep/system/serial_worker.hpp>
 
@@ -20,16 +20,15 @@ namespace shardstep::detail {
 
 /// What an `mpi_communicator` owns. It outlasts that object, because a rank leaves without waiting
 /// for the others, and its messages are still under way then.
-class mpi_session {
+class mpi_session final : public mpi_transport {
  public:
   /// Collective. Hand it to `mpi_sessions` next.
   mpi_session(MPI_Comm borrowed, std::chrono::duration<double> timeout, std::size_t largest_message)
-      : channel(duplicate(checked(borrowed, timeout, largest_message), start_up_timeout(timeout)),
-                timeout, largest_message) {}
+      : mpi_transport(
+            duplicate(checked(borrowed, timeout, largest_message), start_up_timeout(timeout)),
+            timeout, largest_message) {}
 
-  /// Waits for the transfers that are queued on the second thread. The caller may use the channel
-  /// while it holds the lock.
-  [[nodiscard]] std::unique_lock<std::mutex> take_turn() {
+  [[nodiscard]] std::unique_lock<std::mutex> take_turn() override {
     home.require_home("communicator");
     worker->wait();
     return std::unique_lock(in_call_);
@@ -67,7 +66,6 @@ class mpi_session {
   }
 
   home_process home;
-  mpi_channel channel;
   std::shared_ptr<serial_worker> worker = std::make_shared<serial_worker>(
       any_thread_may_call()
           ? ""

@@ -22,9 +22,8 @@ class mpi_sessions {
     const std::scoped_lock lock(all->mutex_);
     all->sessions_.push_back(std::move(session));
     std::erase_if(all->sessions_, [](const std::shared_ptr<mpi_session>& earlier) {
-      MPI_Comm own = earlier->channel.comm();
       return earlier->released && earlier->channel.has_ended_cleanly() &&
-             MPI_Comm_free(&own) == MPI_SUCCESS;
+             earlier->free_communicators();
     });
   }
 

@@ -7,6 +7,8 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdlib>
+#include <optional>
+#include <span>
 #include <string_view>
 #include <thread>
 
@@ -52,6 +54,24 @@ inline std::size_t mpi_size(MPI_Comm comm) {
   return static_cast<std::size_t>(size);
 }
 
+/// If a small message with this tag has arrived, receives it into `room_for(sender)`, and returns
+/// the sender.
+template <class RoomFor>
+std::optional<std::size_t> receive_if_arrived(MPI_Comm comm, int tag, RoomFor room_for) {
+  int arrived = 0;
+  MPI_Status status;
+  check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, comm, &arrived, &status), "MPI_Iprobe");
+  if (arrived == 0) {
+    return std::nullopt;
+  }
+  const auto sender = static_cast<std::size_t>(status.MPI_SOURCE);
+  const std::span<std::byte> room = room_for(sender);
+  check_mpi(MPI_Recv(room.data(), static_cast<int>(room.size()), MPI_BYTE, status.MPI_SOURCE, tag,
+                     comm, MPI_STATUS_IGNORE),
+            "MPI_Recv");
+  return sender;
+}
+
 /// Paces a loop that polls. It spins at first, and then sleeps for a sixteenth of the time so far,
 /// so that a long wait leaves the core to others and still ends promptly.
 class patient_poll {
@@ -62,8 +82,8 @@ class patient_poll {
 
   [[nodiscard]] seconds waited() const { return waited_; }
 
-  void pause() {
-    if (waited_ < spin_) {
+  void pause(bool may_sleep = true) {
+    if (!may_sleep || waited_ < spin_) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::min(waited_ / 16, seconds{1e-3}));

@@ -1,194 +1,368 @@
 #pragma once
 
-// The calls into NCCL, with the timeout and the abort that NCCL leaves to its caller.
+// The calls into NCCL, with the order, the timeout and the abort that NCCL leaves to its caller.
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <deque>
 #include <exception>
 #include <future>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
-#include <shardstep/comm/detail/call_checks.hpp>
-#include <shardstep/comm/detail/device_transport.hpp>
-#include <shardstep/core/error.hpp>
+#include <shardstep/comm/detail/agreed_order.hpp>
+#include <shardstep/comm/detail/hub.hpp>
+#include <shardstep/comm/detail/hub_link.hpp>
+#include <shardstep/comm/detail/nccl_calls.cuh>
+#include <shardstep/core/checksum.hpp>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/system/home_process.hpp>
+#include <shardstep/system/host.hpp>
 
 namespace shardstep::detail {
 
-/// Two NCCL communicators that live and fail together: the caller's, for tensors, and one split
-/// from it for the host's small messages. NCCL runs one communicator's calls in order, so on a
-/// single one the host would wait for the GPU to catch up every time that ranks compare calls.
-class nccl_session : public device_transport {
+/// The caller's NCCL communicator, and those split from it for replicas, which live and fail
+/// together.
+///
+/// NCCL can deadlock if two communicators run on one GPU at once, so each launch waits for the one
+/// before it. The host may block for ever in a launch that finds CUDA's queue full, or in a wait of
+/// the caller's own. So launches are bounded, and the link's thread is a watchdog that aborts.
+class nccl_session : public transport {
  public:
   nccl_session(ncclComm_t borrowed, std::chrono::duration<double> timeout)
-      : data_(borrowed), timeout_(timeout) {
+      : all_(borrowed), timeout_(timeout) {
     if (borrowed == nullptr) {
       fail("the NCCL communicator is null; create it with ncclCommInitRank first");
     }
     check_timeout(timeout);
-    int its_gpu = 0;
     int current_gpu = 0;
-    call(data_, "ncclCommUserRank", [&] { return ncclCommUserRank(data_, &rank_); });
-    call(data_, "ncclCommCount", [&] { return ncclCommCount(data_, &size_); });
-    call(data_, "ncclCommCuDevice", [&] { return ncclCommCuDevice(data_, &its_gpu); });
-    try {
+    call(all_, "ncclCommUserRank", [&] { return ncclCommUserRank(all_, &rank_); });
+    call(all_, "ncclCommCount", [&] { return ncclCommCount(all_, &size_); });
+    call(all_, "ncclCommCuDevice", [&] { return ncclCommCuDevice(all_, &gpu_); });
+    or_abort([&] {
       check_cuda(cudaGetDevice(&current_gpu), "cudaGetDevice");
-    } catch (const error& failure) {
-      abort(failure.what());
-      throw;
-    }
-    if (its_gpu != current_gpu) {
-      fail("the NCCL communicator is on GPU ", its_gpu, " but this thread is on GPU ", current_gpu,
-           "; call cudaSetDevice(", its_gpu, ") first");
-    }
-    call(data_, "ncclCommSplit",
-         [&] { return ncclCommSplit(data_, 0, rank_, &control_, nullptr); });
-    // A non-blocking split can return success first, and set `control_` later from another thread.
-    wait_until([&] {
-      return is_ready(data_, "ncclCommSplit") && std::atomic_ref(control_).load() != nullptr &&
-             is_ready(control_, "ncclCommSplit");
+      launched_.resize(most_in_flight);
     });
+    if (gpu_ != current_gpu) {
+      fail("the NCCL communicator is on GPU ", gpu_, " but this thread is on GPU ", current_gpu,
+           "; call cudaSetDevice(", gpu_, ") first");
+    }
   }
 
   ~nccl_session() override {
-    if (!constructed_) {
-      abort("its construction failed");
-    } else if (!aborted() && !home.is_away()) {
-      // Destroying can wait for peers, which will not follow a rank that is unwinding.
-      report(std::uncaught_exceptions() > 0 ? ncclCommAbort(control_) : ncclCommDestroy(control_));
+    if (home.is_away()) {
+      never_destroy(link_, hub_, launched_);
+      return;
     }
+    if (link_) {
+      link_->stop();
+    }
+    if (!link_ || has_strayed_) {
+      abort(link_ ? strayed : "its construction failed");
+    }
+    for (const own_team& each : teams_) {
+      // Destroying can wait for peers, which will not follow a rank that is unwinding.
+      if (!is_aborted_) {
+        report(std::uncaught_exceptions() > 0 ? ncclCommAbort(each.comm)
+                                              : ncclCommDestroy(each.comm));
+      }
+    }
+    link_.reset();
   }
 
   /// This rank and the number of ranks, as in the NCCL communicator.
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  /// Whether the caller's NCCL communicator has been aborted, and so must not be destroyed.
-  [[nodiscard]] bool aborted() const { return !aborted_because_.empty(); }
+  /// Whether the caller's NCCL communicator has been aborted, and so must not be destroyed. Ranks
+  /// that have parted with transfers queued count as aborted, since they are about to be.
+  [[nodiscard]] bool aborted() const { return is_aborted_ || has_strayed_; }
 
-  /// Aborts both communicators, which makes their kernels exit. Every later call throws.
+  /// Aborts every communicator, which makes their kernels exit. Every later call throws, on all
+  /// ranks.
   void abort(std::string_view reason) {
-    if (aborted() || home.is_away()) {
+    const std::scoped_lock only_one(aborting_);
+    if (is_aborted_ || home.is_away()) {
       return;
     }
     aborted_because_ = concat("rank ", rank_, " aborted its NCCL communicator, which must not be ",
                               "used or destroyed now: ", reason);
-    // Both at once: an abort frees GPU memory, which waits for the other communicator's stuck
-    // kernels too, so one after the other can hang.
-    auto control_aborted = std::async(
-        [control = control_] { return control != nullptr ? ncclCommAbort(control) : ncclSuccess; });
-    report(ncclCommAbort(data_));
-    report(control_aborted.get());
+    is_aborted_ = true;
+    if (link_) {
+      link_->say_ended(describe_failure(static_cast<std::size_t>(rank_), reason), true);
+    }
+    // An abort frees what a call is using, but it is also the only way out of one that is stuck.
+    for (awake_timer timer; is_in_nccl_ && timer.waited() < abort_patience;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+    // All at once: an abort frees GPU memory, which waits for the others' stuck kernels too.
+    std::vector<std::future<ncclResult_t>> aborts;
+    aborts.push_back(std::async(std::launch::async, ncclCommAbort, all_));
+    for (own_team& each : teams_) {
+      aborts.push_back(
+          std::async(std::launch::async, ncclCommAbort, std::atomic_ref(each.comm).load()));
+    }
+    for (std::future<ncclResult_t>& result : aborts) {
+      for (awake_timer timer; result.wait_for(hub_tick) != std::future_status::ready;) {
+        if (timer.waited() > std::chrono::minutes{1}) {
+          print_line(concat("shardstep: ncclCommAbort does not return, so the process ends here: ",
+                            reason));
+          std::_Exit(EXIT_FAILURE);
+        }
+      }
+      report(result.get());
+    }
   }
 
-  void queue_all_gather(std::span<const std::byte> mine, std::span<std::byte> all,
-                        void* stream) override {
-    all_gather_on(data_, mine, all.data(), static_cast<cudaStream_t>(stream));
+  void prepare(team among, collective kind) final {
+    if (comm_for(among, kind) != nullptr) {
+      return;
+    }
+    wait_until([&] { return is_done(latest_launch().query()); });  // A split needs an idle parent.
+    ncclComm_t& made = add_team(among);
+    call(all_, "ncclCommSplit", [&] {
+      return ncclCommSplit(all_, static_cast<int>(among.member(0)), rank_, &made, nullptr);
+    });
+    // A non-blocking split can return success first, and set its result later from another thread.
+    wait_until([&] {
+      return is_ready(all_, "ncclCommSplit") && std::atomic_ref(made).load() != nullptr &&
+             is_ready(made, "ncclCommSplit");
+    });
   }
 
-  void queue_all_to_all(std::span<const std::byte> from, std::size_t stride,
-                        std::span<std::byte> to, void* stream) override {
-    all_to_all_on(data_, from.data(), stride, to, static_cast<cudaStream_t>(stream));
-  }
-
-  void check_progress(std::chrono::duration<double> waited) override {
+  void run(const transfer& what, void* stream) final {
     require_alive();
-    static_cast<void>(is_ready(data_, "a queued collective"));
-    static_cast<void>(is_ready(control_, "a queued collective"));
-    check_deadline(waited);
+    ncclComm_t comm = comm_for(what.among, what.kind);
+    auto* const on = static_cast<cudaStream_t>(stream);
+    launch(comm, what.name(), on, [&] { return queue_transfer(what, comm, on); });
+  }
+
+  [[nodiscard]] bool reduces() const final { return true; }
+  [[nodiscard]] agreed_order* order() final { return &order_; }
+
+  void check_progress(std::chrono::duration<double> waited) final {
+    if (has_strayed_) {
+      abort(strayed);
+    }
+    check_health(waited);
   }
 
  protected:
-  /// Call it at the end of construction. If construction throws before that, the destructor aborts
-  /// the borrowed communicator, because the caller then has no object on which to call `aborted`.
-  void mark_constructed() { constructed_ = true; }
+  /// Collective. `gather(mine, all)` is an all-gather of host memory that needs no hub. If
+  /// construction throws before this has returned, the destructor aborts the borrowed communicator,
+  /// because the caller then has no object on which to call `aborted`.
+  template <class Gather>
+  void connect(Gather gather) {
+    const auto from_each = [&]<class T>(const T& mine) {
+      std::vector<T> all(static_cast<std::size_t>(size_));
+      gather(as_bytes(std::span{&mine, 1}), as_writable_bytes(std::span{all}));
+      return all;
+    };
+    const std::vector<std::uint64_t> hosts = from_each(checksum(host_on_network()));
+    if (rank_ == 0) {
+      const char* chosen = std::getenv("NCCL_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
+      const char* usual = std::ranges::count(hosts, hosts[0]) == size_ ? "=lo" : "^lo,docker";
+      hub_ =
+          std::make_unique<hub>(address_on(chosen != nullptr && *chosen != '\0' ? chosen : usual),
+                                hosts.size(), timeout_);
+    }
+    const hub_address address = from_each(hub_ ? hub_->address() : hub_address{})[0];
+    link_ = std::make_unique<hub_link>(address, static_cast<std::size_t>(rank_), timeout_);
+    link_->start([this] { watch(); });
+  }
 
-  [[nodiscard]] ncclComm_t control() const { return control_; }
+  /// Collective. Opens a call by comparing it with every other rank's, since NCCL does not notice a
+  /// mismatch. It never waits for a GPU.
+  hub_message open(const call_signature& signature, std::span<const std::byte> share) {
+    require_alive();
+    hub_message reply = link_->call(signature, share, [&](auto waited) { check_health(waited); });
+    ++calls_;  // So the watchdog leaves time for the calls that say where the ranks parted.
+    has_strayed_ = has_strayed_ || reply.flag;
+    check_errors();
+    if (reply.about == topic::mismatch) {
+      fail<communication_error>(reply.text());
+    }
+    return reply;
+  }
+
+  /// Collective. Queues a kernel of NCCL's on `stream`, after all earlier ones.
+  template <class Queue>
+  void launch(ncclComm_t comm, std::string_view name, cudaStream_t stream, Queue queue) {
+    if (link_) {
+      link_->begin_transfer();
+    }
+    const event& oldest = launched_[launches_ % most_in_flight];
+    or_abort([&] {
+      wait_until([&] {
+        if (link_) {
+          link_->require_none_strayed();
+        }
+        return launches_ < most_in_flight || is_done(oldest.query());
+      });
+      latest_launch().hold(stream);
+      call(comm, name, queue);
+      oldest.record(stream);
+    });
+    ++launches_;
+  }
+
+  /// Runs `work`, and aborts if it fails, since the other ranks may be waiting for it.
+  template <class Work>
+  void or_abort(Work work) {
+    try {
+      work();
+    } catch (const rank_strayed&) {
+      ++calls_;
+      has_strayed_ = true;
+      throw;
+    } catch (const error& failure) {
+      abort(failure.what());
+      throw;
+    }
+  }
 
   void require_alive() const {
     home.require_home("communicator");
-    if (aborted()) {
+    if (is_aborted_) {
       fail<communication_error>(aborted_because_);
     }
   }
 
-  void all_gather_on(ncclComm_t comm, std::span<const std::byte> mine, std::byte* all,
-                     cudaStream_t stream) {
-    call(comm, "ncclAllGather",
-         [&] { return ncclAllGather(mine.data(), all, mine.size(), ncclUint8, comm, stream); });
+  [[nodiscard]] ncclComm_t borrowed_comm() const { return all_; }
+
+  home_process home;
+
+ private:
+  struct own_team {
+    team among;
+    ncclComm_t comm = nullptr;
+  };
+
+  /// Enough for the rounds of a few units, and far below the thousand or so entries of CUDA's
+  /// queue.
+  static constexpr std::size_t most_in_flight = 64;
+  static constexpr const char* strayed = "the ranks went different ways with transfers queued";
+
+  [[nodiscard]] const event& latest_launch() const {
+    return launched_[(launches_ + most_in_flight - 1) % most_in_flight];
   }
 
-  void all_to_all_on(ncclComm_t comm, const std::byte* from, std::size_t stride,
-                     std::span<std::byte> to, cudaStream_t stream) {
-    const std::size_t bytes = to.size() / static_cast<std::size_t>(size_);
-    call(comm, "a group of ncclSend and ncclRecv", [&] {
-      ncclResult_t result = ncclGroupStart();
-      if (result != ncclSuccess) {
-        return result;
-      }
-      for (int peer = 0; peer < size_ && is_accepted(result); ++peer) {
-        const auto slot = static_cast<std::size_t>(peer);
-        result = ncclSend(from + slot * stride, bytes, ncclUint8, peer, comm, stream);
-        if (is_accepted(result)) {
-          result = ncclRecv(to.data() + slot * bytes, bytes, ncclUint8, peer, comm, stream);
-        }
-      }
-      const ncclResult_t ended = ncclGroupEnd();  // Also after a failure: groups are per thread.
-      return is_accepted(result) ? ended : result;
-    });
+  /// Null if the team needs one of its own, and has none yet.
+  [[nodiscard]] ncclComm_t comm_for(team among, collective kind) const {
+    if (kind == collective::all_to_all || std::cmp_equal(among.size, size_)) {
+      return all_;
+    }
+    const auto found = std::ranges::find(teams_, among, &own_team::among);
+    return found != teams_.end() ? found->comm : nullptr;
+  }
+
+  ncclComm_t& add_team(team among) {
+    const std::scoped_lock no_abort(aborting_);
+    return teams_.emplace_back(own_team{among}).comm;
+  }
+
+  /// The watchdog. It aborts only while work is unfinished, since otherwise the caller may be
+  /// destroying the communicator, and will learn of a failure at its next call anyway.
+  void watch() {
+    const bool has_strayed = has_strayed_;
+    if (const std::uint64_t calls = calls_; std::exchange(calls_seen_, calls) != calls) {
+      quiet_for_ = {};
+      is_settled_ = false;
+    }
+    const std::string failure = link_->failure();
+    const std::chrono::duration<double> quiet = quiet_for_.waited();
+    const bool is_doomed = (!failure.empty() || has_strayed) && quiet > std::chrono::seconds{1};
+    if (is_aborted_ || is_settled_ || (!is_doomed && quiet < timeout_)) {
+      return;
+    }
+    is_settled_ = !is_in_nccl_ && (cudaSetDevice(gpu_) != cudaSuccess ||
+                                   latest_launch().query() != cudaErrorNotReady);
+    if (!is_settled_) {
+      is_doomed ? abort(failure.empty() ? strayed : failure) : link_->raise_alarm();
+    }
+  }
+
+  /// Every use of a communicator goes through here, so that an abort on another thread can wait for
+  /// it.
+  template <class Use>
+  ncclResult_t in_nccl(Use use) {
+    is_in_nccl_ = true;
+    const ncclResult_t result = is_aborted_ || home.is_away() ? ncclSuccess : use();
+    if (!is_accepted(result) && !is_aborted_) {
+      last_error_ = ncclGetLastError(all_);
+    }
+    is_in_nccl_ = false;
+    require_alive();
+    return result;
   }
 
   /// Makes an NCCL call. On a non-blocking communicator, waits until it has been queued.
   template <class Call>
   void call(ncclComm_t comm, std::string_view name, Call make_call) {
-    require_alive();
-    const ncclResult_t result = make_call();
+    ++calls_;
+    const ncclResult_t result = in_nccl(make_call);
     if (result == ncclInProgress) {
-      wait_until([&] { return is_ready(comm, name); });
+      poll([&] { return is_ready(comm, name); }, [&](auto waited) { check_deadline(waited); });
     } else if (result != ncclSuccess) {
-      give_up_on(result, comm, name);
+      give_up(concat(name, " gave ", ncclGetErrorString(result), " (", last_error_, ")"));
     }
-  }
-
-  home_process home;
-
- private:
-  static bool is_accepted(ncclResult_t result) {
-    return result == ncclSuccess || result == ncclInProgress;
   }
 
   bool is_ready(ncclComm_t comm, std::string_view name) {
-    ncclResult_t state = ncclSuccess;
-    if (const ncclResult_t asked = ncclCommGetAsyncError(comm, &state); asked != ncclSuccess) {
-      give_up_on(asked, comm, "ncclCommGetAsyncError");
+    const ncclResult_t result = in_nccl([&] {
+      ncclResult_t state = ncclSuccess;
+      const ncclResult_t asked = ncclCommGetAsyncError(comm, &state);
+      return asked != ncclSuccess ? asked : state;
+    });
+    if (!is_accepted(result)) {
+      give_up(concat(name, " gave ", ncclGetErrorString(result), " (", last_error_, ")"));
     }
-    if (!is_accepted(state)) {
-      give_up_on(state, comm, name);
+    return result == ncclSuccess;
+  }
+
+  void check_errors() {
+    static_cast<void>(is_ready(all_, "a queued collective"));
+    for (own_team& each : teams_) {
+      if (ncclComm_t comm = std::atomic_ref(each.comm).load()) {
+        static_cast<void>(is_ready(comm, "a queued collective"));
+      }
     }
-    return state == ncclSuccess;
+  }
+
+  void check_deadline(std::chrono::duration<double> waited) {
+    if (const std::string failure = link_ ? link_->failure() : ""; !failure.empty()) {
+      give_up(failure);
+    }
+    if (waited > timeout_) {
+      link_ ? link_->raise_alarm()
+            : give_up(concat("the other ranks did not answer", within(timeout_)));
+    }
+  }
+
+  void check_health(std::chrono::duration<double> waited) {
+    check_errors();
+    check_deadline(waited);
   }
 
   template <class Done>
   void wait_until(Done done) {
-    poll(done, [&](std::chrono::duration<double> waited) { check_deadline(waited); });
+    poll(done, [&](auto waited) { check_health(waited); });
   }
 
-  void check_deadline(std::chrono::duration<double> waited) {
-    if (waited > timeout_) {
-      abort(concat("the other ranks did not answer within ", timeout_.count(),
-                   " s; if that is only slowness, raise the timeout"));
-      require_alive();
-    }
-  }
-
-  void give_up_on(ncclResult_t result, ncclComm_t comm, std::string_view name) {
-    abort(concat(name, " gave ", ncclGetErrorString(result), " (", ncclGetLastError(comm), ")"));
+  void give_up(const std::string& reason) {
+    abort(reason);
     require_alive();
   }
 
@@ -199,13 +373,33 @@ class nccl_session : public device_transport {
     }
   }
 
-  ncclComm_t data_;
-  ncclComm_t control_ = nullptr;
+  ncclComm_t all_;
+  std::deque<own_team> teams_;
   std::chrono::duration<double> timeout_;
   int rank_ = 0;
   int size_ = 1;
-  bool constructed_ = false;
+  int gpu_ = 0;
+  agreed_order order_;
+  std::string last_error_;
+
+  // The watchdog reads these too.
+  /// An event after each of the latest launches.
+  std::vector<event> launched_;
+  std::atomic<std::uint64_t> launches_ = 0;
+  std::atomic<std::uint64_t> calls_ = 0;
+  std::atomic<bool> is_in_nccl_ = false;
+  std::atomic<bool> has_strayed_ = false;
+  std::mutex aborting_;
+  std::atomic<bool> is_aborted_ = false;
   std::string aborted_because_;
+
+  // These are the watchdog's own.
+  std::uint64_t calls_seen_ = 0;
+  awake_timer quiet_for_;
+  bool is_settled_ = false;
+
+  std::unique_ptr<hub> hub_;
+  std::unique_ptr<hub_link> link_;
 };
 
 }  // namespace shardstep::detail

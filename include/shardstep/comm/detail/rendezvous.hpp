@@ -2,6 +2,7 @@
 
 // The barrier on which the collectives of thread ranks are built.
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -14,6 +15,7 @@
 
 #include <shardstep/comm/detail/call_checks.hpp>
 #include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/transport.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/system/awake_time.hpp>
 
@@ -31,6 +33,8 @@ class rendezvous {
   struct offer {
     call_signature call;
     const std::byte* data = nullptr;
+    /// Whether it is for a `transfer`, which gives way to any other call with `rank_strayed`.
+    bool is_transfer = false;
 
     [[nodiscard]] const call_signature& signature() const { return call; }
   };
@@ -76,15 +80,19 @@ class rendezvous {
       waiting_[rank] = true;
       if (++count_ == size()) {
         complete_meeting();
-      } else if (!wait_awake(changed_, lock, timeout_,
-                             [&] { return phase_ != phase || !closed_because_.empty(); })) {
+      }
+      if (!wait_awake(changed_, lock, timeout_, [&] {
+            return phase_ != phase || !closed_because_.empty() || !waiting_[rank];
+          })) {
         timed_out_ = true;
         close_locked(concat(name_ranks(size(), [&](std::size_t r) { return !waiting_[r]; }),
-                            " did not join ", mine.call.name, " within ", timeout_.count(),
-                            " s; if that is only slowness, raise the timeout"));
+                            " did not join ", mine.call.name, within(timeout_)));
       }
     }
     // The phase moves on only if every rank arrived with the same call.
+    if (phase_ == phase && closed_because_.empty()) {
+      throw rank_strayed();
+    }
     if (phase_ == phase && a_rank_failed_) {
       fail<failed_elsewhere>(closed_because_);
     }
@@ -94,6 +102,16 @@ class rendezvous {
   }
 
   void complete_meeting() {
+    const auto transfers =
+        static_cast<std::size_t>(std::ranges::count_if(offers_, &offer::is_transfer));
+    if (transfers > 0 && transfers < size()) {
+      for (std::size_t rank = 0; rank < size(); ++rank) {
+        waiting_[rank] = !offers_[rank].is_transfer;
+      }
+      count_ -= transfers;
+      changed_.notify_all();
+      return;
+    }
     if (std::string mismatch = describe_mismatch(offers_); !mismatch.empty()) {
       close_locked(std::move(mismatch));
       return;

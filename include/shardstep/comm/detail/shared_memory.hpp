@@ -2,9 +2,7 @@
 
 // How the ranks of one host come to map the same memory.
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,7 +13,7 @@
 #include <shardstep/core/function_ref.hpp>
 #include <shardstep/memory/allocation.hpp>
 #include <shardstep/memory/host_memory.hpp>
-#include <shardstep/system/host.hpp>
+
 #include <shardstep/system/shared_file.hpp>
 
 namespace shardstep::detail {
@@ -26,12 +24,6 @@ struct shared_memory {
   std::shared_ptr<std::byte> start{};
   std::string obstacle{};
 };
-
-/// Collective. Whether all ranks run on one host.
-inline bool on_one_host(communicator_ref ranks) {
-  const auto hosts = gather_values(ranks, checksum(host_id()));
-  return std::ranges::all_of(hosts, [&](std::uint64_t host) { return host == hosts[0]; });
-}
 
 /// Collective. Runs `work`, and returns the first rank's error; empty if there was none.
 inline std::string obstacle_in(communicator_ref ranks, function_ref<void()> work) {

@@ -8,6 +8,7 @@
 
 #include <shardstep/comm/detail/rank_endings.hpp>
 #include <shardstep/comm/detail/rendezvous.hpp>
+#include <shardstep/comm/detail/thread_transport.hpp>
 #include <shardstep/comm/threads.hpp>
 #include <shardstep/comm/with_overlap.hpp>
 #include <shardstep/core/attributes.hpp>
@@ -36,7 +37,8 @@ SHARDSTEP_DETAIL_BODY thread_communicator::thread_communicator(
     : rank_(rank),
       size_(shared->size()),
       shared_(std::move(shared)),
-      worker_(std::make_shared<detail::serial_worker>()) {}
+      worker_(std::make_shared<detail::serial_worker>()),
+      transport_(std::make_unique<detail::thread_transport>(*shared_)) {}
 
 SHARDSTEP_DETAIL_BODY thread_communicator::~thread_communicator() {
   if (home_.is_away()) {

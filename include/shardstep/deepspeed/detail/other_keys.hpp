@@ -98,8 +98,10 @@ inline constexpr auto other_keys = std::to_array<key_group>({
      "zero_quantized_weights zero_quantized_nontrainable_weights "
      "zero_quantized_gradients zeropp_loco_param",
      "nothing is quantised to be sent"},
-    {zero_section, "mics_shard_size mics_hierarchical_params_gather zero_hpz_partition_size",
-     "there is one copy, sharded over all ranks", verdict::changes_memory},
+    {zero_section, "zero_hpz_partition_size",
+     "there is no second partition of the weights; mics_shard_size keeps gathers on a host",
+     verdict::changes_memory},
+    {zero_section, "mics_hierarchical_params_gather", "gathers go by host anyway"},
     {zero_section,
      "ignore_unused_parameters compute_grad_norm memory_efficient_linear override_module_apply "
      "log_trace_cache_warnings enable_sanity_checks retain_gpu_grad_partition_until_step reflow "

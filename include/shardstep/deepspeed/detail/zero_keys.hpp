@@ -1,9 +1,10 @@
 #pragma once
 
-// Reads the section "zero_optimization": the stage, offload, and the sizes of buffers.
+// Reads the section "zero_optimization": the stage, offload, replicas, and the sizes of buffers.
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -150,12 +151,33 @@ inline void read_buffers(const entry& zero, deepspeed::config& out) {
   at_stage_3("model_persistence_threshold", options.buckets.resident_total, 1);
 }
 
+/// DeepSpeed's default of -1 shards over all ranks.
+inline void read_replicas(const entry& size, const deepspeed::trainer_values& trainer,
+                          deepspeed::config& out) {
+  if (trainer.overrides.replicas) {
+    size.no_effect(overridden);
+  } else if (size.is_set() && !size.is_negative() && !size.is("0")) {
+    size.tolerate(
+        [&] {
+          const auto shards = static_cast<int>(size.whole(1, 1, INT_MAX));
+          if (trainer.ranks % shards == 0) {
+            out.options.replicas = trainer.ranks / shards;
+          } else {
+            size.no_effect(concat("it does not divide the ", trainer.ranks,
+                                  trainer.ranks == 1 ? " rank" : " ranks"));
+          }
+        },
+        "it has no effect");
+  }
+}
+
 /// `out` must already hold the precision and the trainer's options.
 inline void read_zero(const entry& section, const deepspeed::trainer_values& trainer,
                       deepspeed::config& out) {
   out.stage = read_stage(section, trainer);
   read_offload(section.members(), trainer, out);
   read_buffers(section.members(), out);
+  read_replicas(section.members()["mics_shard_size"], trainer, out);
 }
 
 }  // namespace shardstep::detail::configs

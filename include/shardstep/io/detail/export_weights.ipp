@@ -1,9 +1,10 @@
 #pragma once
 
-// Exporting: the weights pass through rank 0, so the ranks need not share a file system. They meet
-// after each part, so none waits long however large the model is.
+// Exporting: each weight is sent once, to rank 0, so the ranks need not share a file system. They
+// meet now and then, so none waits long however large the model is.
 
 #include <cstddef>
+#include <exception>
 #include <filesystem>
 #include <memory>
 #include <set>
@@ -84,14 +85,33 @@ inline void write_weights(const checkpoint_access& state, const std::string& pat
       file = std::make_unique<exported_file>(path, state.model(), element, options.name_in_file);
     }
   });
+  // After a failure rank 0 goes on receiving, until the meeting at which it can tell the others.
+  constexpr std::size_t values_between_meetings = 16 * values_per_copy;
+  std::exception_ptr failure;
+  std::size_t values_sent = 0;
+  const auto meet = [&] {
+    state.ranks.all_or_none([&] { failure ? std::rethrow_exception(failure) : void(); });
+    values_sent = 0;
+  };
   value_buffer buffer;
   for (const tensor_id tensor : state.model().tensors()) {
     const tensor_spec& spec = state.model().tensor(tensor);
     for_each_chunk({0, spec.size()}, values_per_copy, [&](index_range part) {
-      state.optimizer.read(tensor, part.begin, buffer.values(part.size()));
-      state.on_first_rank([&] { file->append(spec, buffer, part.size()); });
+      state.weights.read({tensor, part}, buffer.values(part.size()), audience::first_rank);
+      try {
+        if (file && !failure) {
+          file->append(spec, buffer, part.size());
+        }
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      values_sent += part.size();
+      if (values_sent >= values_between_meetings) {
+        meet();
+      }
     });
   }
+  meet();
   state.on_first_rank([&] { file->finish(); });
 }
 

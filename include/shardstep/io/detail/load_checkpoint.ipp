@@ -24,6 +24,7 @@ struct verified_checkpoint {
   std::optional<double> lr;
   std::optional<double> initial_lr;
   run_identity run;
+  std::size_t sum_group;
   read_plan plan;
 };
 
@@ -59,9 +60,9 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
   const tensor_match match = match_training(state, path, saved);
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
   read_plan plan = verified_plan(state, path, saved, match, saved.arrays());
-  std::vector<std::string> warnings = settings_comparison(state, path, saved).warnings;
+  settings_comparison settings(state, path, saved);
   loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata),
-                           std::move(warnings)};
+                           std::move(settings.warnings)};
   // A run in bf16 that goes on in bf16 saved no weight out of range, short of diverging to 10^38.
   const format working = state.optimizer.formats().working;
   if (working == format::fp16 ||
@@ -69,7 +70,8 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
     try_read_plan(state, plan);
   }
   const run_identity run = run_that_follows(saved);
-  return {std::move(report), saved.progress, saved.lr(), saved.initial_lr, run, std::move(plan)};
+  return {std::move(report),  saved.progress, saved.lr(), saved.initial_lr, run,
+          settings.sum_group, std::move(plan)};
 }
 
 /// Collective. It tries an older checkpoint only when a later one is damaged; any other error is
@@ -134,6 +136,7 @@ inline std::optional<loaded_checkpoint> load_verified(
     verified_checkpoint& loaded = good.value();  // NOLINT(bugprone-unchecked-optional-access)
     execute_read_plan(state, std::move(loaded.plan));
     state.resume(loaded.progress);
+    state.topology().sum_group = loaded.sum_group;
     state.history().run = loaded.run;
     state.history().inherited_lr = {state.optimizer.rule().lr(),
                                     loaded.initial_lr.value_or(state.history().built_lr)};

@@ -1,9 +1,10 @@
 #pragma once
 
 // The settings that shape an update: what a checkpoint records of them, and the warnings for a
-// resume that changes any. Ranks, stage and offload are not among them, since a checkpoint is meant
-// to load with any.
+// resume that changes any. Ranks, replicas, stage and offload are not among them, since a
+// checkpoint is meant to load with any.
 
+#include <charconv>
 #include <cstddef>
 #include <map>
 #include <string>
@@ -21,6 +22,7 @@ namespace shardstep::detail {
 inline constexpr const char* precision_setting = "precision";
 
 inline constexpr const char* stream_setting = "random_stream";
+inline constexpr const char* group_setting = "group_size";
 
 inline bool rounds_at_random(const storage_formats& formats) {
   return formats.master == format::remainder8 ||
@@ -45,6 +47,7 @@ inline by_name<std::string> settings_of(const checkpoint_access& state) {
   by_name<std::string> all{
       {"max_grad_norm", concat(control.max_grad_norm)},
       {"max_micro_batches", concat(state.gradients.max_micro_batches)},
+      {"reduction", state.topology().is_native ? "native" : "ordered"},
       {"loss_scale", describe_scaling(control.scaler.settings())},
       {precision_setting,
        concat(format_name(formats.working), " (weights kept in ", state.exact_weights_type(),
@@ -102,6 +105,7 @@ class settings_comparison {
                  "was saved by a release that rounded with another random stream; "
                  "training goes on as well, but not with the bits of an unbroken run"));
     }
+    choose_group(state.topology(), saved);
     if (saved.initial_lr) {
       compare_factors(state.model(), saved);
       compare_restored(state.history(), saved, *saved.initial_lr);
@@ -109,8 +113,26 @@ class settings_comparison {
   }
 
   std::vector<std::string> warnings;
+  /// The size of the groups in which the run is to go on adding.
+  std::size_t sum_group = 1;
 
  private:
+  /// A checkpoint that names no size added its ranks as one group. That says nothing of how another
+  /// number of ranks should be grouped.
+  void choose_group(const topology& ranks, const manifest& saved) {
+    std::size_t then = saved.parts;
+    if (const auto named = saved.settings.find(group_setting); named != saved.settings.end()) {
+      std::from_chars(named->second.data(), named->second.data() + named->second.size(), then);
+    }
+    sum_group = ranks.built_group;
+    if (ranks.is_native || (then == saved.parts && then != ranks.shards)) {
+      return;
+    }
+    if (!ranks.is_group_chosen && then > 0 && ranks.shards % then == 0) {
+      sum_group = then;
+    }
+    compare(group_setting, concat(then), concat(sum_group));
+  }
   void compare(std::string_view name, const std::string& then, const std::string& now,
                std::string_view where = {}) {
     if (then != now) {

@@ -52,7 +52,7 @@ inline std::string seen_by_all(const checkpoint_access& state, const std::string
     const std::vector<std::uint64_t> sums = from_each_rank(state, checksum(seen));
     if (all_equal(sums) || tries_left == 0) {
       state.ranks.all_or_none([&] {
-        if (sums[state.places().rank] != sums[0]) {
+        if (sums[state.rank()] != sums[0]) {
           fail_unshared(path);
         }
         if (damage && all_equal(sums)) {
@@ -70,8 +70,7 @@ inline std::string seen_by_all(const checkpoint_access& state, const std::string
 class file_readers {
  public:
   /// Collective.
-  file_readers(const checkpoint_access& state, const std::string& path)
-      : rank_(state.places().rank) {
+  file_readers(const checkpoint_access& state, const std::string& path) : rank_(state.rank()) {
     std::uint64_t identity = 0;
     state.ranks.all_or_none([&] { identity = file_reader(path).identity(); });
     copies_ = from_each_rank(state, identity);
@@ -128,7 +127,7 @@ inline void require_same_contents(const checkpoint_access& state, const std::str
   });
   const std::vector<std::uint64_t> all = from_each_rank(state, mine);
   state.ranks.all_or_none([&] {
-    if (readers.sum_beside(state.places().rank, all) != readers.sum_beside(0, all)) {
+    if (readers.sum_beside(state.rank(), all) != readers.sum_beside(0, all)) {
       fail_unshared(path);
     }
   });

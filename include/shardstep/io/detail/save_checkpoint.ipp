@@ -1,7 +1,7 @@
 #pragma once
 
-// Saving: each rank writes its own slices into a draft folder, and rank 0 then adds the manifest
-// and renames the folder, which makes it a checkpoint.
+// Saving: each rank of the first replica writes its own slices into a draft folder, and rank 0 then
+// adds the manifest and renames the folder, which makes it a checkpoint.
 
 #include <algorithm>
 #include <cstddef>
@@ -37,6 +37,7 @@ inline manifest describe_state(const checkpoint_access& state,
   described.run = state.history().run;
   described.initial_lr = initial_lr_of(state);
   described.settings = settings_of(state);
+  described.settings[group_setting] = concat(state.topology().sum_group);
   for (const tensor_id tensor : places.model.tensors()) {
     const tensor_spec& spec = places.model.tensor(tensor);
     described.tensors[spec.name] = {
@@ -135,7 +136,7 @@ inline void gather_files(const checkpoint_access& state, std::size_t array, stor
     state.ranks.ranks().all_gather(as_bytes(std::span{mine.checksums}),
                                    as_writable_bytes(std::span{sums}));
   });
-  for (std::size_t part = 0; part < sizes.size() && state.is_first_rank(); ++part) {
+  for (std::size_t part = 0; part < saved.parts && state.is_first_rank(); ++part) {
     const auto its = std::span{sums}.subspan(part * mine.checksums.size(),
                                              divide_up(sizes[part], saved.checksum_bytes));
     saved.files[saved.file_name(array, part)] = {sizes[part], {its.begin(), its.end()}};
@@ -196,9 +197,11 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
       state.from_first_rank([&] { return draft.emplace(folder, saved.progress.steps).path(); });
 
   const std::string draft_path = checkpoint_draft::draft_of(path);
-  const auto rank = state.places().rank;
-  std::vector<stored_file> mine;
+  std::vector<stored_file> mine(saved.arrays());
   state.ranks.all_or_none([&] {
+    if (state.rank() >= saved.parts) {
+      return;
+    }
     if (!is_present(draft_path)) {
       refresh_folders(draft_path);
     }
@@ -206,8 +209,8 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
       fail_unshared(draft_path);
     }
     for (std::size_t array = 0; array < saved.arrays(); ++array) {
-      mine.push_back(
-          write_part(state, array, path_in(draft_path, saved.file_name(array, rank)), saved));
+      mine[array] = write_part(state, array,
+                               path_in(draft_path, saved.file_name(array, state.rank())), saved);
     }
   });
   for (std::size_t array = 0; array < mine.size(); ++array) {

@@ -8,11 +8,13 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
 
 #include <shardstep/comm/detail/failures.hpp>
+#include <shardstep/comm/detail/plain_transport.hpp>
 #include <shardstep/memory/draining_resource.hpp>
 #include <shardstep/memory/host_memory.hpp>
 #include <shardstep/zero/detail/device/transfer_queue.hpp>
@@ -29,6 +31,10 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
         events_(events),
         memory_(*this, options.memory != nullptr ? options.memory : default_memory(device)) {
     this->compute_ = this->transfer_ = this->host_ = device.shared_by(ranks.ranks_in_process());
+    this->transport_ = host_transport_of(ranks);
+    if (this->transport_ == nullptr) {
+      this->transport_ = &plain_.emplace(ranks, options.replicas > 1);
+    }
     if (ranks.size() == 1) {
       shared_worker_ =
           std::make_shared<serial_worker>();  // A lone rank has only files to wait for.
@@ -46,8 +52,6 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
       this->transfer_.threads = 1;  // The rank's other cores are the caller's.
     }
   }
-
-  [[nodiscard]] communicator_ref ranks() override { return ranks_; }
 
   void wait(stream waiter) override {
     if (waiter == stream::compute) {
@@ -107,8 +111,10 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
       const auto into = [&]<class To>(std::span<To> to) {
         return backend<Cpu>::average_with_norm(
             is_beside_caller ? this->transfer_ : this->compute_,
-            average_task<T, To>{
-                {task.from.data(), task.from.size()}, to.data(), task.add, task.streaming},
+            average_task<T, To>{{task.from.data(), task.from.size(), task.order},
+                                to.data(),
+                                task.add,
+                                task.streaming},
             task.pieces);
       };
       return task.to.type == format::fp32 ? into(bytes_as<float>(task.to.bytes))
@@ -124,6 +130,7 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
 
  private:
   communicator_ref ranks_;
+  std::optional<plain_transport> plain_;
   std::shared_ptr<serial_worker> shared_worker_;
   /// For each event, how many tasks had been posted when it was recorded.
   std::vector<std::uint64_t> events_;

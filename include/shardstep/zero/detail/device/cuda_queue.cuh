@@ -16,7 +16,7 @@
 #include <vector>
 
 #include <shardstep/comm/communicator.hpp>
-#include <shardstep/comm/detail/thread_transport.cuh>
+#include <shardstep/comm/detail/thread_gpu_transport.cuh>
 #include <shardstep/cuda/backend.cuh>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/memory/allocation.hpp>
@@ -27,14 +27,13 @@
 
 namespace shardstep::detail {
 
-/// A CUDA stream, and the transport whose collectives run on it. It is a `communicator` whose calls
-/// only queue their work.
+/// A CUDA stream, and the transport whose collectives run on it.
 class transfer_stream {
  public:
   transfer_stream(cudaStream_t compute, communicator_ref ranks)
-      : compute_(compute), ranks_(ranks), transport_(transport_of(ranks)) {
+      : compute_(compute), transport_(gpu_transport_of(ranks)) {
     if (transport_ == nullptr && threads_of(ranks) != nullptr) {
-      transport_ = &among_threads_.emplace(*threads_of(ranks), ranks.rank());
+      transport_ = &among_threads_.emplace(ranks);
     }
     if (transport_ == nullptr && ranks.size() > 1) {
       fail("this communicator cannot move GPU memory; use nccl_communicator or thread ranks");
@@ -46,18 +45,7 @@ class transfer_stream {
   ~transfer_stream() { static_cast<void>(drain()); }
 
   [[nodiscard]] cudaStream_t get() const { return stream_.get(); }
-  [[nodiscard]] int rank() const { return ranks_.rank(); }
-  [[nodiscard]] int size() const { return ranks_.size(); }
-
-  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-    transport_->queue_all_gather(mine, all, get());
-  }
-  void all_to_all(std::span<const std::byte> from, std::size_t stride, std::span<std::byte> to) {
-    transport_->queue_all_to_all(from, stride, to, get());
-  }
-  [[noreturn]] static void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) {
-    fail("GPU memory is never broadcast");
-  }
+  [[nodiscard]] transport* between_ranks() const { return transport_; }
 
   /// Blocks the host until `query()` succeeds, or the transport fails or runs out of time.
   template <class Query>
@@ -94,10 +82,9 @@ class transfer_stream {
 
  private:
   cudaStream_t compute_;
-  communicator_ref ranks_;
   owned_stream stream_;
-  std::optional<thread_transport> among_threads_;
-  device_transport* transport_;
+  std::optional<thread_gpu_transport> among_threads_;
+  transport* transport_;
   bool stuck_ = false;
 };
 
@@ -116,9 +103,9 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
         total_(1, &device_memory_) {
     this->compute_ = device;
     this->transfer_ = {stream_.get()};
+    this->transport_ = stream_.between_ranks();
+    this->stream_handle_ = stream_.get();
   }
-
-  [[nodiscard]] communicator_ref ranks() override { return stream_; }
 
   void wait(stream waiter) override {
     handover_.record(

@@ -36,6 +36,17 @@ struct peer_average {
   const block_sequence& pieces;
   /// Whether to write past the cache.
   bool streaming;
+  sum_order order;
+};
+
+/// How `average` treats its arrays.
+struct averaging {
+  /// Whether the result is added to what is there.
+  bool add = false;
+  sum_order order{};
+  /// The array at this index, if there is one, is read from `own` instead.
+  std::size_t own_index = SIZE_MAX;
+  const std::byte* own = nullptr;
 };
 
 /// Nothing orders the two streams but `wait`, so a store states every ordering that it relies on.
@@ -43,7 +54,7 @@ class transfer_queue {
  public:
   virtual ~transfer_queue() = default;
 
-  /// Runs `work` in the order of the transfer stream. Only such work may use `ranks()`, `copy` and
+  /// Runs `work` in the order of the transfer stream. Only such work may use `run`, `copy` and
   /// the kernels on that stream. Without a worker it runs at once; on a GPU it only queues more.
   template <class Work>
   void submit(const Work& work) {
@@ -62,8 +73,16 @@ class transfer_queue {
     }
   }
 
-  /// The communicator for the device's memory.
-  [[nodiscard]] virtual communicator_ref ranks() = 0;
+  /// These move the device's memory between ranks; see `transport`.
+  void run(const transfer& what) { transport_->run(what, stream_handle_); }
+  void start(const transfer& what, std::size_t lane) {
+    transport_->start(what, lane, stream_handle_);
+  }
+  void finish(std::size_t lane) { transport_->finish(lane); }
+  [[nodiscard]] std::size_t lanes() const { return transport_->lanes(); }
+  [[nodiscard]] agreed_order* order() const {
+    return transport_ != nullptr ? transport_->order() : nullptr;
+  }
 
   /// Makes later work on `waiter` wait for all of the other stream's work so far.
   virtual void wait(stream waiter) = 0;
@@ -96,11 +115,9 @@ class transfer_queue {
   virtual void copy_now(std::span<const std::byte> from, std::span<std::byte> to) = 0;
 
   virtual void zero(stream where, std::span<std::byte> bytes) = 0;
-  /// Sets `to`, or adds to it, the mean of the arrays of its length that lie end to end in
-  /// `from`. The one at `own_index`, if there is such, is read from `own` instead. `to` has their
-  /// format or is fp32.
-  virtual void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
-                       any_span to, bool add) = 0;
+  /// Gives `to` the mean of the arrays of its length that lie end to end in `from`. The two have
+  /// one format, or either is fp32.
+  virtual void average(stream where, any_span from, any_span to, const averaging& how) = 0;
   /// As `average` on the transfer stream, for arrays anywhere in host memory. It returns the norm
   /// of the result. Only the CPU has it.
   [[nodiscard]] virtual squared_norm average_with_norm(const peer_average& /*task*/) {
@@ -115,6 +132,9 @@ class transfer_queue {
 
  protected:
   serial_worker* worker_ = nullptr;
+  /// Null for a lone rank on a GPU.
+  transport* transport_ = nullptr;
+  void* stream_handle_ = nullptr;
 };
 
 /// The kernels of a queue, from the backends of its device and of its host.
@@ -133,16 +153,20 @@ class queue_kernels : public transfer_queue {
     backend<Device>::zero(on(where), bytes);
   }
 
-  void average(stream where, any_span from, std::size_t own_index, const std::byte* own,
-               any_span to, bool add) final {
-    with_element(from.type, [&]<class T>(T /*element*/) {
-      const stacked_arrays<T> arrays{bytes_as<T>(from.bytes).data(), to.size(),
-                                     from.size() / to.size(), own_index,
-                                     reinterpret_cast<const T*>(own)};
-      if (to.type == format::fp32) {
-        backend<Device>::average(on(where), arrays, bytes_as<float>(to.bytes), add);
+  void average(stream where, any_span from, any_span to, const averaging& how) final {
+    const auto run_as = [&]<class From, class To>(From /*element*/, To /*result*/) {
+      const stacked_arrays<From> arrays{
+          bytes_as<From>(from.bytes).data(),      to.size(), from.size() / to.size(), how.own_index,
+          reinterpret_cast<const From*>(how.own), how.order};
+      backend<Device>::average(on(where), arrays, bytes_as<To>(to.bytes), how.add);
+    };
+    with_element(from.type == format::fp32 ? to.type : from.type, [&](auto narrowest) {
+      if (from.type == to.type) {
+        run_as(narrowest, narrowest);
+      } else if (to.type == format::fp32) {
+        run_as(narrowest, float{});
       } else {
-        backend<Device>::average(on(where), arrays, bytes_as<T>(to.bytes), add);
+        run_as(float{}, narrowest);
       }
     });
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 // What the ranks establish before any of them allocates: that they have the same settings,
-// whether they can share memory, and that the job fits every one of them.
+// how they lie on hosts, whether they can share memory, and that the job fits every one of them.
 
 #include <algorithm>
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <shardstep/comm/detail/shared_memory.hpp>
@@ -17,6 +18,7 @@
 #include <shardstep/zero/detail/engine/setup.hpp>
 #include <shardstep/zero/detail/geometry/array_table.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/detail/geometry/topology.hpp>
 #include <shardstep/zero/detail/lockstep/lockstep.hpp>
 #include <shardstep/zero/detail/update/rule_ops.hpp>
 #include <shardstep/zero/fit.hpp>
@@ -52,10 +54,16 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
                    options.prefetch_bytes ? concat(*options.prefetch_bytes) : "unset", "\n");
   }
   if (includes(held, stores::gradients)) {
-    text += concat(format_name(formats.gradient),
-                   " gradients\nmax_open_gradients = ", options.max_open_gradients,
-                   "\nreduce_buffer_bytes = ", options.reduce_buffer_bytes, "\n");
+    text += concat(
+        format_name(formats.gradient),
+        " gradients\nmax_open_gradients = ", options.max_open_gradients, "\nreduce_buffer_bytes = ",
+        options.reduce_buffer_bytes == automatic_size ? "automatic"
+                                                      : concat(options.reduce_buffer_bytes),
+        "\nreduce_at_step ", options.reduce_at_step ? "on" : "off", "\n");
   }
+  text +=
+      concat("replicas = ", options.replicas, "\ngroup_size = ", options.group_size, "\n",
+             options.reduction == reduction_method::native ? "native" : "ordered", " reduction\n");
   if (held == stores::all) {
     text += concat("share_memory ", options.share_memory ? "on" : "off", "\n");
   }
@@ -151,20 +159,59 @@ inline void require_fit(lockstep& ranks, const layout& model, const job_shape& j
   });
 }
 
-/// Collective. Why these ranks would not expect to share memory; empty if they would.
-inline std::string reason_to_copy(lockstep& ranks, const job_shape& job) {
-  if (job.on_gpu || !job.options.share_memory) {
-    return job.on_gpu ? "the ranks are on GPUs" : "share_memory is off";
+/// Collective. Finds the ranks' hosts, and has the transport set up their teams, so that whatever
+/// that takes is allocated before the job is measured. If the transport cannot reduce, it changes
+/// the job's reduction, and rank 0 says so.
+inline topology arrange_ranks(lockstep& ranks, job_shape& job) {
+  const communicator_ref all = ranks.ranks();
+  if (all.size() == 1) {
+    return {};
   }
-  std::string reason;
-  ranks.communicate([&] {
-    reason = broadcast_first_nonempty(
-        ranks.ranks(),
-        can_share_memory(ranks.ranks()) ? "" : "the communicator is neither threads nor MPI");
-    if (reason.empty() && !on_one_host(ranks.ranks())) {
-      reason = "the ranks are on several hosts";
+  transport* own =
+      job.on_gpu && threads_of(all) == nullptr ? gpu_transport_of(all) : host_transport_of(all);
+  std::vector<std::uint64_t> hosts;
+  ranks.communicate([&] { hosts = gather_values(all, checksum(host_on_network())); });
+  topology arranged(static_cast<std::size_t>(all.rank()), hosts, job.options, own != nullptr);
+  if (job.options.reduction == reduction_method::native) {
+    arranged.is_native = own != nullptr && own->reduces();
+    if (!arranged.is_native) {
+      job.options.reduction = reduction_method::ordered;
+      if (all.rank() == 0) {
+        print_line(
+            "shardstep: only MPI and NCCL have a native reduction, so these ranks will use the "
+            "ordered one");
+      }
     }
-  });
+  }
+  const auto prepare = [&](team among, collective kind) {
+    if (own != nullptr && among.size > 1) {
+      ranks.communicate([&] { own->prepare(among, kind); });
+    }
+  };
+  prepare(arranged.replica(), collective::all_gather);
+  prepare(arranged.across_replicas(), collective::all_gather);
+  if (arranged.sends_by_group) {
+    prepare(arranged.group(), collective::all_to_all);
+    prepare(arranged.across_groups(), collective::all_to_all);
+  }
+  return arranged;
+}
+
+/// Collective. Why these ranks would not expect to share memory; empty if they would.
+inline std::string reason_to_copy(lockstep& ranks, const topology& arranged, const job_shape& job) {
+  for (const auto& [holds, reason] : {std::pair{job.on_gpu, "the ranks are on GPUs"},
+                                      {!job.options.share_memory, "share_memory is off"},
+                                      {!arranged.one_host, "the ranks are on several hosts"},
+                                      {arranged.replicas() > 1, "there are several replicas"},
+                                      {arranged.is_native, "the reduction is native"}}) {
+    if (holds) {
+      return reason;
+    }
+  }
+  std::string reason = host_transport_of(ranks.ranks()) != nullptr
+                           ? ""
+                           : "the communicator is neither threads nor MPI";
+  ranks.communicate([&] { reason = broadcast_first_nonempty(ranks.ranks(), reason); });
   return reason;
 }
 
@@ -210,9 +257,9 @@ inline shared_memory try_to_share(lockstep& ranks, const partition& split, const
 
 /// Collective. Chooses the exchange by setting `job.one_host`, and throws unless the job then fits.
 /// If ranks that could expect to share memory cannot, rank 0 says so.
-inline shared_memory admit(lockstep& ranks, const partition& split, job_shape& job,
-                           const device_ops& device) {
-  shared_memory shared{{}, job.ranks > 1 ? reason_to_copy(ranks, job) : ""};
+inline shared_memory admit(lockstep& ranks, const partition& split, const topology& arranged,
+                           job_shape& job, const device_ops& device) {
+  shared_memory shared{{}, job.ranks > 1 ? reason_to_copy(ranks, arranged, job) : ""};
   if (job.ranks > 1 && shared.obstacle.empty()) {
     shared = try_to_share(ranks, split, job, device);
     job.one_host = shared.obstacle.empty();

@@ -51,7 +51,10 @@ class checkpoint_access {
   [[nodiscard]] const partition& split() const { return optimizer.split(); }
   [[nodiscard]] const layout& model() const { return split().layout(); }
   [[nodiscard]] const placement& places() const { return placement_of(split()); }
-  [[nodiscard]] bool is_first_rank() const { return split().rank() == 0; }
+  [[nodiscard]] detail::topology& topology() const { return *optimizer.topology_; }
+  /// The rank in the whole job. That of the partition counts within a replica.
+  [[nodiscard]] std::size_t rank() const { return topology().rank; }
+  [[nodiscard]] bool is_first_rank() const { return rank() == 0; }
 
   /// Collective. As `lockstep::all_or_none`, but only rank 0 works.
   void on_first_rank(function_ref<void()> work) const {

@@ -100,13 +100,14 @@ class engine {
   [[nodiscard]] memory_plan memory() const { return memory_; }
   [[nodiscard]] const traffic_counters& traffic() const;
   [[nodiscard]] std::string file_io() const;
-  [[nodiscard]] const std::string& exchange_in_use() const { return exchange_; }
+  [[nodiscard]] std::string exchange_in_use() const;
 
  private:
   friend class checkpoint_access;
 
   /// Every member that reads or changes an array starts with this.
   void require_usable_here() const;
+  void require_same_in_replicas(std::uint64_t filled);
   void build(stores held, const engine_setup& setup);
   void allocate(const array_table& table, stores held, const engine_setup& setup);
   [[nodiscard]] step_report report_of(const step_decision& decision,
@@ -123,7 +124,9 @@ class engine {
   run_history history_;
   partition split_;
   memory_plan memory_;
-  std::string exchange_;
+  /// Why the ranks do not share memory; empty if they do.
+  std::string reason_to_copy_;
+  std::unique_ptr<topology> topology_;
   std::unique_ptr<lockstep> lockstep_;
   /// The memory that all ranks map, if they do.
   std::shared_ptr<std::byte> shared_;

@@ -3,6 +3,7 @@
 // Each collective member has the same three parts: it refuses a bad call before anything is logged
 // or changed, opens a `lockstep::call`, and does its work on the stores inside that.
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -10,6 +11,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <shardstep/zero/detail/device/cpu_queue.ipp>
 #include <shardstep/zero/detail/engine/admission.hpp>
@@ -103,12 +105,15 @@ SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
   require_usable_here();
   const std::pair<lease_ptr, bool> taken = weights_->take_lease(unit);
   const bool held_already = taken.second;
-  return lockstep_->call({operation::gather, index_of(unit), held_already ? 1U : 0U}, [&] {
+  const auto work = [&] {
     if (!held_already) {
       weights_->gather(*taken.first);
     }
     return taken.first;
-  });
+  };
+  return split_.stage().shards_gradients()
+             ? lockstep_->call({operation::gather, index_of(unit), held_already ? 1U : 0U}, work)
+             : lockstep_->local_call(work);
 }
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_start start) {
@@ -118,8 +123,11 @@ SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_st
 
 SHARDSTEP_DETAIL_BODY void engine::reduce(const lease& gradients) {
   require_usable_here();
-  lockstep_->call({operation::reduce, index_of(gradients.unit), gradients_->reductions(gradients)},
-                  [&] { gradients_->reduce(gradients); });
+  const collective_call made{operation::reduce, index_of(gradients.unit),
+                             gradients_->reductions(gradients)};
+  const auto work = [&] { gradients_->reduce(gradients); };
+  gradients_->is_collective(gradients.unit) ? lockstep_->call(made, work)
+                                            : lockstep_->local_call(work);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
@@ -134,10 +142,30 @@ SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
   require_usable_here();
   weights_->require_none_gathered("initialize");
   lockstep_->call({operation::initialize}, [&] {
+    std::uint64_t filled = 0;
+    const auto fill_and_sum = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
+      fill(tensor, first, values);
+      filled = topology_->replicas() > 1 ? checksum(as_bytes(values), filled) : 0;
+    };
     weights_->overwrite([&] {
-      lockstep_->all_or_none([&] { weights_->fill_own_slices(fill); }, callers_code::fill);
+      lockstep_->all_or_none([&] { weights_->fill_own_slices(fill_and_sum); }, callers_code::fill);
+      require_same_in_replicas(filled);
     });
   });
+}
+
+/// Replicas exchange only gradients, so they would never notice that they had started apart.
+SHARDSTEP_DETAIL_BODY void engine::require_same_in_replicas(std::uint64_t filled) {
+  std::vector<std::uint64_t> all;
+  if (topology_->replicas() > 1) {
+    lockstep_->communicate([&] { all = gather_values(lockstep_->ranks(), filled); });
+  }
+  for (std::size_t rank = topology_->shards; rank < all.size(); ++rank) {
+    if (const std::size_t twin = rank % topology_->shards; all[rank] != all[twin]) {
+      fail("the fill gave rank ", rank, " other weights than rank ", twin,
+           "; with replicas, make its values depend only on the tensor and the index");
+    }
+  }
 }
 
 SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
@@ -154,7 +182,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
   lockstep_->call(
-      call_on(operation::write, target, split_.world_size() > 1 ? checksum(as_bytes(values)) : 0),
+      call_on(operation::write, target, topology_->ranks > 1 ? checksum(as_bytes(values)) : 0),
       [&] { weights_->write(target, values); });
 }
 
@@ -226,6 +254,23 @@ SHARDSTEP_DETAIL_BODY const traffic_counters& engine::traffic() const {
 }
 SHARDSTEP_DETAIL_BODY std::string engine::file_io() const { return updater_->file_io(); }
 
+SHARDSTEP_DETAIL_BODY std::string engine::exchange_in_use() const {
+  const topology& ranks = *topology_;
+  if (ranks.ranks == 1) {
+    return "";
+  }
+  std::string text = shared_ ? "in place" : "copying, because " + reason_to_copy_;
+  if (ranks.is_native) {
+    return text + "; native sums, whose bits may differ between runs";
+  }
+  if (ranks.sum_group < ranks.shards) {
+    text += concat("; sums in groups of ", ranks.sum_group);
+    text +=
+        ranks.groups_span_hosts && ranks.sum_group == ranks.built_group ? ", which span hosts" : "";
+  }
+  return text;
+}
+
 // Construction.
 
 SHARDSTEP_DETAIL_BODY void engine::require_usable_here() const {
@@ -241,7 +286,9 @@ SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& mo
       control_{setup.options.max_grad_norm, scaler_for(setup)},
       rounding_seed_(setup.options.rounding_seed),
       history_{{}, rule_->lr(), rounding_seed_},
-      split_(std::move(model), stage, setup.ranks.rank(), setup.ranks.size(),
+      split_(std::move(model), stage,
+             setup.ranks.rank() % checked_shards(setup.options, setup.ranks.size()),
+             setup.ranks.size() / std::max(setup.options.replicas, 1),
              buckets_for(setup.options, setup.on_gpu())) {
   check_non_negative("the optimizer", "max_grad_norm", control_.max_grad_norm);
   if (split_.layout().trainable_parameters() == 0) {
@@ -253,6 +300,9 @@ SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& mo
 
 SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const engine_setup& setup)
     : formats_(setup.formats), control_{0.0, loss_scaler(loss_scaling::fixed(1.0))}, split_(split) {
+  if (checked_shards(setup.options, setup.ranks.size()) != setup.ranks.size()) {
+    fail("a container cannot have replicas; use sharded_optimizer");
+  }
   if (split.rank() != setup.ranks.rank() || split.world_size() != setup.ranks.size()) {
     fail("the partition is for rank ", split.rank(), " of ", split.world_size(),
          " but the communicator is rank ", setup.ranks.rank(), " of ", setup.ranks.size());
@@ -265,21 +315,26 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   std::string settings = rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
   settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
   const bool uses_files = setup.options.offload.states == tier::disk;
-  is_self_contained_ = split_.world_size() == 1 && !uses_files && !setup.on_gpu();
+  is_self_contained_ = setup.ranks.size() == 1 && !uses_files && !setup.on_gpu();
   lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
   check_offload_to_run(setup.options.offload, split_.stage());
-  job_shape job{formats_.bytes, split_.stage(), split_.world_size(), setup.on_gpu(), setup.options};
+  if (setup.options.reduce_at_step && split_.stage().shards_gradients()) {
+    fail("reduce_at_step needs whole gradients, and so ZeRO stage 0 or 1, not stage ",
+         split_.stage().number());
+  }
+  job_shape job{formats_.bytes, split_.stage(), setup.ranks.size(), setup.on_gpu(), setup.options};
+  topology_ = std::make_unique<topology>(arrange_ranks(*lockstep_, job));
   if (held == stores::all) {
-    shared_memory shared = admit(*lockstep_, split_, job, setup.device);
+    shared_memory shared = admit(*lockstep_, split_, *topology_, job, setup.device);
     shared_ = std::move(shared.start);
-    exchange_ = shared.obstacle.empty() ? (shared_ ? "in place" : "")
-                                        : "copying, because " + shared.obstacle;
+    reason_to_copy_ = std::move(shared.obstacle);
   }
   const array_table table(split_, job, held);
   memory_ = table.plan();
   engine_setup with_memory = setup;
   with_memory.shared = shared_.get();
+  with_memory.topology = topology_.get();
   lockstep_->all_or_none([&] { allocate(table, held, with_memory); }, callers_code::allocator);
 }
 
@@ -303,7 +358,7 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
   if (home_.is_away()) {
-    never_destroy(lockstep_, shared_, weights_, gradients_, states_, updater_);
+    never_destroy(lockstep_, topology_, shared_, weights_, gradients_, states_, updater_);
   }
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,

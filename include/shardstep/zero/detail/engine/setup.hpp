@@ -18,6 +18,7 @@ namespace detail {
 
 class transfer_queue;
 struct engine_setup;
+struct topology;
 
 /// All that the engine knows of a device.
 struct device_ops {
@@ -35,6 +36,8 @@ struct engine_setup {
   device_ops device;
   /// The memory that all ranks map, once the engine has chosen the in-place exchange.
   std::byte* shared = nullptr;
+  /// The engine's own, once it has found the hosts.
+  const detail::topology* topology = nullptr;
 
   [[nodiscard]] bool on_gpu() const { return device.free_gpu_memory != nullptr; }
 };

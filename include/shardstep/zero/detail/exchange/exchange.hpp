@@ -1,39 +1,46 @@
 #pragma once
 
-// Everything that crosses ranks. Sums are taken in rank order and rounded once, so every exchange
-// and every communicator gives the same bits. See "The two exchanges" in docs/design-notes.md.
+// Everything that crosses ranks. See "The exchanges" in docs/design-notes.md.
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
+#include <shardstep/zero/detail/geometry/topology.hpp>
 #include <shardstep/zero/detail/store/shard_array.hpp>
 
 namespace shardstep::detail {
+
+enum class audience : std::uint8_t { all_ranks, first_rank };
 
 /// Each store has one, which works on that store's queue. All members but `takes_norms` are
 /// collective. Those that are not virtual copy through the communicator, whatever the exchange.
 class exchange {
  public:
-  exchange(const placement& places, const checked_queue& queue) : places_(places), queue_(queue) {}
+  exchange(const placement& places, const engine_setup& setup, const checked_queue& queue)
+      : places_(places), ranks_(*setup.topology), on_gpu_(setup.on_gpu()), queue_(queue) {}
   exchange(const exchange&) = delete;
   exchange& operator=(const exchange&) = delete;
   virtual ~exchange() = default;
 
   /// One micro-batch's or one step's gradients of a bucket, and where their mean goes.
   struct reduction {
-    std::size_t bucket;
+    std::size_t bucket = 0;
     any_span whole;
     /// This rank's slice of the sums. It is not empty, and may be that slice of `whole` itself.
     any_span mine;
     /// Whether the mean is added to `mine`, or replaces it.
-    bool add;
+    bool add = false;
   };
 
-  /// Queues the reduction. Once it has run, no rank is reading `whole` any more. If the exchange
-  /// `takes_norms`, it also sets `norm` to that of `mine`, padding aside.
+  /// Queues the reduction within this replica. Once it has run, no rank is reading `whole` any
+  /// more. If the exchange `takes_norms`, it also sets `norm` to that of `mine`, padding aside.
   virtual void reduce_scatter(const reduction& task, squared_norm* norm) = 0;
   [[nodiscard]] virtual bool takes_norms() const = 0;
+
+  /// Queues work that replaces this rank's slice of some sums with its mean over the replicas.
+  virtual void average_replicas(any_span mine) = 0;
 
   /// Each rank has written its own slices of the weights. Returns once all have, if the ranks are
   /// going to read each other's in place.
@@ -52,7 +59,8 @@ class exchange {
       array.load_slice(bucket, mine);
     }
     if (places_.world_size > 1) {
-      queue_.transfer(kind, mine.size(), [=, this] { queue_->ranks().all_gather(mine, whole); });
+      queue_.transfer(kind, whole.size() - mine.size(),
+                      [=, this] { gather_slices(mine, whole.data()); });
     }
   }
 
@@ -67,13 +75,15 @@ class exchange {
     }
   }
 
-  /// Gives every rank the values of `source`. Each comes from a rank that holds it in `array`, and
-  /// that fetches it with `read_held`.
-  void read(const shard_array& array, piece source, std::span<float> values,
+  /// Gives the values of `source` to the `readers`. Each comes from a rank that holds it in
+  /// `array`, and that fetches it with `read_held`.
+  void read(const shard_array& array, piece source, std::span<float> values, audience readers,
             function_ref<void(piece, std::span<float>)> read_held) const {
     queue_->wait(stream::transfer);
     if (array.is_whole(places_.bucket_of(source.tensor))) {
-      read_held(source, values);
+      if (readers == audience::all_ranks || ranks_.rank == 0) {
+        read_held(source, values);
+      }
       return;
     }
     queue_.communicate([&](communicator_ref ranks) {
@@ -83,10 +93,12 @@ class exchange {
         if (!range.empty()) {
           const std::span<float> to =
               values.subspan(range.begin - source.range.begin, range.size());
-          if (owner == places_.rank) {
+          if (owner == ranks_.rank) {
             read_held({source.tensor, range}, to);
           }
-          ranks.broadcast(as_writable_bytes(to), static_cast<int>(owner));
+          readers == audience::all_ranks
+              ? ranks.broadcast(as_writable_bytes(to), static_cast<int>(owner))
+              : send_to_first(ranks, as_writable_bytes(to), owner);
         }
       }
     });
@@ -100,7 +112,25 @@ class exchange {
 
  protected:
   const placement& places_;
+  const topology& ranks_;
+  bool on_gpu_;
   const checked_queue& queue_;
+
+ private:
+  /// By group, each slice reaches a host once, and is passed on there. NCCL does that by itself.
+  void gather_slices(std::span<const std::byte> mine, std::byte* whole) const {
+    const std::size_t bytes = mine.size();
+    if (!ranks_.sends_by_group || on_gpu_) {
+      queue_->run({collective::all_gather, ranks_.replica(), mine.data(), whole, bytes});
+      return;
+    }
+    const team group = ranks_.group();
+    const team across = ranks_.across_groups();
+    std::byte* const column = whole + (group.index() * bytes);
+    queue_->run({collective::all_gather, across, mine.data(), column, bytes, group.size * bytes});
+    queue_->run({collective::all_gather, group, column, whole, bytes, bytes, across.size,
+                 group.size * bytes});
+  }
 };
 
 }  // namespace shardstep::detail

@@ -14,10 +14,9 @@ namespace shardstep::detail {
 
 class in_place_exchange final : public exchange {
  public:
-  /// `shared` is the start of the memory that all ranks map, each at an address of its own.
-  in_place_exchange(const array_table& table, const checked_queue& queue, const std::byte* shared)
-      : exchange(table.places, queue),
-        shared_(shared),
+  in_place_exchange(const array_table& table, const engine_setup& setup, const checked_queue& queue)
+      : exchange(table.places, setup, queue),
+        shared_(setup.shared),
         shares_weights_(table.shares_weights),
         offsets_(places_.world_size),
         sources_(places_.world_size),
@@ -35,21 +34,30 @@ class in_place_exchange final : public exchange {
   void reduce_scatter(const reduction& task, squared_norm* norm) override {
     const std::size_t slice_bytes = task.mine.size() * task.whole.width();
     queue_->leave_to_caller();
-    queue_.transfer(traffic_kind::gradients, slice_bytes, [=, this] {
-      meet(queue_->ranks(), task.whole.bytes.data() - shared_, offsets_);
-      for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
-        sources_[rank] = shared_ + offsets_[rank] + (places_.rank * slice_bytes);
-      }
-      // Streaming saves reading the old sums, unless they have to be read anyway.
-      const bool streaming =
-          is_large_ && !task.add && task.mine.bytes.data() != sources_[places_.rank];
-      *norm = queue_->average_with_norm(
-          {task.whole.type, sources_, task.mine, task.add, pieces_[task.bucket], streaming});
-      meet(queue_->ranks(), 0, offsets_);
-    });
+    queue_.transfer_in_place(
+        task.whole.bytes.size() - slice_bytes, [=, this](communicator_ref ranks) {
+          meet(ranks, task.whole.bytes.data() - shared_, offsets_);
+          for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
+            sources_[rank] = shared_ + offsets_[rank] + (places_.rank * slice_bytes);
+          }
+          // Streaming saves reading the old sums, unless they have to be read anyway.
+          const bool streaming =
+              is_large_ && !task.add && task.mine.bytes.data() != sources_[places_.rank];
+          *norm = queue_->average_with_norm({task.whole.type,
+                                             sources_,
+                                             task.mine,
+                                             task.add,
+                                             pieces_[task.bucket],
+                                             streaming,
+                                             {ranks_.sum_group}});
+          meet(ranks, 0, offsets_);
+        });
   }
 
   [[nodiscard]] bool takes_norms() const override { return true; }
+
+  /// There is only one.
+  void average_replicas(any_span /*mine*/) override {}
 
   void await_writers() const override {
     if (shares_weights_) {
@@ -67,6 +75,7 @@ class in_place_exchange final : public exchange {
     __sync_synchronize();
   }
 
+  /// The start of the memory that all ranks map, each at an address of its own.
   const std::byte* shared_;
   bool shares_weights_;
   /// Whether the sums will have left the cache by the time that the update reads them.

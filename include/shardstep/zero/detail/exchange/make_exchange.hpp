@@ -6,6 +6,7 @@
 #include <memory>
 
 #include <shardstep/zero/detail/exchange/in_place_exchange.hpp>
+#include <shardstep/zero/detail/exchange/native_exchange.hpp>
 #include <shardstep/zero/detail/exchange/ordered_exchange.hpp>
 
 namespace shardstep::detail {
@@ -15,9 +16,12 @@ inline std::unique_ptr<exchange> make_exchange(const array_table& table, const e
                                                const checked_queue& queue,
                                                std::size_t receive_bytes = 0) {
   if (table.in_place) {
-    return std::make_unique<in_place_exchange>(table, queue, setup.shared);
+    return std::make_unique<in_place_exchange>(table, setup, queue);
   }
-  return std::make_unique<ordered_exchange>(table.places, queue, receive_bytes);
+  if (setup.topology->is_native) {
+    return std::make_unique<native_exchange>(table.places, setup, queue, receive_bytes);
+  }
+  return std::make_unique<ordered_exchange>(table.places, setup, queue, receive_bytes);
 }
 
 }  // namespace shardstep::detail

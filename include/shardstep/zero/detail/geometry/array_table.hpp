@@ -332,14 +332,30 @@ class array_table {
       largest_message = std::max(largest_message, size * width);
       block_bytes = std::max(block_bytes, size > 0 ? block_size * width : 1);
     }
-    // However small the limit, a round of a reduction takes at least a block from each rank.
-    const std::size_t ranks = places.world_size;
-    const std::size_t blocks =
-        std::max<std::size_t>(options_.reduce_buffer_bytes / ranks / block_bytes, 1);
-    add_buffer(
-        array_role::received_gradients,
-        ranks > 1 && !in_place ? ranks * std::min(largest_message, blocks * block_bytes) : 0);
+    add_buffer(array_role::received_gradients, receive_buffer_bytes(largest_message, block_bytes));
     add_buffer(array_role::staged_gradients, on_disk ? sum_width * largest_slice : 0);
+  }
+
+  /// A reduction goes in rounds that fill this buffer. By default each rank's share of a round is
+  /// long enough to hide a network's latency, and a GPU's round the launches of its kernels.
+  [[nodiscard]] std::size_t receive_buffer_bytes(std::size_t largest_message,
+                                                 std::size_t block_bytes) const {
+    const auto ranks = static_cast<std::size_t>(job.ranks);
+    const bool is_native = options_.reduction == reduction_method::native;
+    const bool has_replicas = ranks > places.world_size;
+    if (ranks == 1 || in_place) {
+      return 0;
+    }
+    const std::size_t limit =
+        options_.reduce_buffer_bytes != automatic_size
+            ? options_.reduce_buffer_bytes
+            : std::max(std::size_t{job.on_gpu ? 32U : 4U} << 20U, places.world_size << 18U);
+    // However small the limit, a round takes at least a block from each rank.
+    const std::size_t blocks = std::max<std::size_t>(limit / places.world_size / block_bytes, 1);
+    const std::size_t bytes = places.world_size * std::min(largest_message, blocks * block_bytes);
+    // These two stage their input in the buffer as well, perhaps in fp32.
+    return is_native || has_replicas ? std::max(bytes, 2 * ranks * block_size * sizeof(float))
+                                     : bytes;
   }
 
   /// An offloaded update goes a chunk at a time, through rings of buffers in host memory.

@@ -77,6 +77,10 @@ inline std::string describe_change(const job_shape& job, const job_shape& other)
   const offload_options& was = job.options.offload;
   const offload_options& is = other.options.offload;
   std::string text = concat("ZeRO stage ", other.stage.number());
+  if (other.options.replicas != job.options.replicas) {
+    text += concat(" in ", other.options.replicas,
+                   other.options.replicas == 1 ? " replica" : " replicas");
+  }
   if (other.ranks != job.ranks) {
     text += concat(" on ", other.ranks, " ranks, with no more on each host");
   }
@@ -101,13 +105,17 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
     return tightest_exceeded(plan_memory(model, other), other, where) == nullptr;
   };
   std::vector<job_shape> candidates;
-  for (int stage = job.stage.number(); stage <= 3; ++stage) {
-    for (const offload_options& offload : further_offloads(job, zero_stage{stage})) {
-      for (const bool overlap : {job.options.overlap, false}) {
-        job_shape& other = candidates.emplace_back(job);
-        other.stage = zero_stage{stage};
-        other.options.offload = offload;
-        other.options.overlap = overlap;
+  for (int replicas = job.options.replicas; replicas > 0; --replicas) {
+    for (int stage = job.stage.number(); stage <= 3 && job.options.replicas % replicas == 0;
+         ++stage) {
+      for (const offload_options& offload : further_offloads(job, zero_stage{stage})) {
+        for (const bool overlap : {job.options.overlap, false}) {
+          job_shape& other = candidates.emplace_back(job);
+          other.options.replicas = replicas;
+          other.stage = zero_stage{stage};
+          other.options.offload = offload;
+          other.options.overlap = overlap;
+        }
       }
     }
   }
@@ -168,7 +176,9 @@ SHARDSTEP_DETAIL_BODY std::optional<std::string> why_it_does_not_fit(const layou
           : "",
       ", but ", exactly(limit->available), " are available under ", limit->source, ". ");
   std::string advice;
-  for (const job_shape& other : nearest_fits(model, job, where)) {
+  job_shape ungrouped = job;
+  ungrouped.options.group_size = 0;  // It takes no memory, and may not divide other ranks.
+  for (const job_shape& other : nearest_fits(model, ungrouped, where)) {
     const std::size_t disk = plan_memory(model, other).disk.total();
     advice += concat(advice.empty() ? "It would fit at " : ", or at ", describe_change(job, other),
                      disk > 0 ? concat(" (", format_bytes(disk), " of files for each rank)") : "");

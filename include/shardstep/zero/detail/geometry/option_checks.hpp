@@ -16,6 +16,20 @@ inline std::size_t checked_count(const char* name, int value) {
   return static_cast<std::size_t>(value);
 }
 
+/// The ranks of one replica. Throws unless the replicas and the groups divide `ranks`.
+inline int checked_shards(const zero_options& options, int ranks) {
+  if (options.replicas < 1 || ranks % options.replicas != 0) {
+    fail("replicas is ", options.replicas, "; give a number that divides the ", ranks, " ranks");
+  }
+  const int shards = ranks / options.replicas;
+  if (const int size = options.group_size;
+      size < 0 || (size > 0 && size < shards && shards % size != 0)) {
+    fail("group_size is ", size, "; give a number that divides the ", shards,
+         " ranks of a replica, or 0");
+  }
+  return shards;
+}
+
 /// Refuses tiers that do not go with each other or with the stage.
 inline void check_offload(const offload_options& offload, zero_stage stage) {
   if (offload.states != tier::device && !stage.shards_states()) {
@@ -53,7 +67,8 @@ constexpr bool is_offloaded(tier where, bool on_gpu) {
 /// Whether the ranks read each other's memory in place, and so copy nothing.
 inline bool exchanges_in_place(const job_shape& job) {
   return job.one_host && job.ranks > 1 && !job.on_gpu && job.options.share_memory &&
-         job.options.memory == nullptr;
+         job.options.memory == nullptr && job.options.replicas == 1 &&
+         job.options.reduction == reduction_method::ordered;
 }
 
 /// Offloaded weights are never resident, since the point is to keep them off the device.

@@ -5,17 +5,22 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <exception>
+#include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include <shardstep/comm/detail/agreed_order.hpp>
 #include <shardstep/comm/detail/same_setup.hpp>
 #include <shardstep/core/function_ref.hpp>
+#include <shardstep/system/serial_worker.hpp>
 #include <shardstep/zero/detail/lockstep/call_log.hpp>
 #include <shardstep/zero/detail/lockstep/failure.hpp>
 
@@ -30,7 +35,15 @@ struct call_digest {
   std::uint32_t waiting = 0;
   /// 1 if a file of this rank has failed.
   std::uint32_t file_failed = 0;
+
+  /// It stands for the optimizer, and for all its calls since the ranks last waited for each other.
+  [[nodiscard]] std::uint64_t tag() const {
+    return calls.latest.added_to(checksum(optimizer, checksum(calls.count, calls.earlier_hash)));
+  }
 };
+
+/// When a transfer compares the calls before it.
+enum class comparison : std::uint8_t { never, unless_agreed, always };
 
 /// Its members run in the communicator's order, on the caller's thread or on the transfer thread.
 class call_checker {
@@ -47,6 +60,7 @@ class call_checker {
   /// Returns once every rank has brought the same digest, and no rank's file has failed. Otherwise
   /// it throws on every rank.
   void compare(call_digest mine) {
+    ++comparisons_;
     std::string fault = latch_.file_fault();
     mine.file_failed = fault.empty() ? 0 : 1;
     std::string difference;
@@ -70,6 +84,38 @@ class call_checker {
         disconnect(communication_error("shardstep: " + difference), difference);
       }
       fail<communication_error>(difference);
+    }
+  }
+
+  [[nodiscard]] std::uint64_t comparisons() const { return comparisons_; }
+
+  /// Runs `move` once its transfers are known to match the other ranks', or to find out that they
+  /// do not before any wrong byte arrives. `order` may be null.
+  void run_transfers(const call_digest& mine, comparison when, agreed_order* order,
+                     function_ref<void()> move) {
+    if (serial_worker* worker = worker_of(ranks_)) {
+      worker->wait();  // Another optimizer's transfers may be queued, and use the same order.
+    }
+    latch_.check();
+    if (when != comparison::never) {
+      if (when == comparison::always || order == nullptr || !order->expects(mine.tag())) {
+        compare(mine);
+      }
+      if (order != nullptr) {
+        order->append(mine.tag());
+      }
+    }
+    std::exception_ptr strayed;
+    guard(mine.calls.latest, [&] {
+      try {
+        move();
+      } catch (const rank_strayed&) {
+        strayed = std::current_exception();
+      }
+    });
+    if (strayed) {
+      compare(mine);  // This meets the other rank's call, and throws with the difference.
+      guard(mine.calls.latest, [&] { std::rethrow_exception(strayed); });
     }
   }
 
@@ -121,19 +167,42 @@ class call_checker {
     });
   }
 
-  /// Collective. Describes the first call in which rank `odd` and rank 0 differ.
+  /// Collective. Describes where the ranks parted. Ranks in different teams learn of that at
+  /// different calls, so a log that is only shorter than the others is no difference. Where there
+  /// is no other, this describes the latest calls of rank `odd` and rank 0.
   [[nodiscard]] std::string first_difference(std::size_t odd) const {
-    collective_call its = digests_[odd].calls.latest;
-    collective_call first = digests_[0].calls.latest;
-    if (std::ranges::all_of(
-            digests_, [&](const call_digest& d) { return d.optimizer == digests_[0].optimizer; })) {
-      const std::vector<collective_call> all_its = calls_of(odd);
-      const std::vector<collective_call> all_first = calls_of(0);
-      const auto [a, b] = std::ranges::mismatch(all_its, all_first);
-      its = a == all_its.end() ? its : *a;
-      first = b == all_first.end() ? first : *b;
+    const auto elsewhere = std::ranges::find_if(
+        digests_, [&](const call_digest& its) { return its.optimizer != digests_[0].optimizer; });
+    if (elsewhere != digests_.end()) {
+      odd = static_cast<std::size_t>(elsewhere - digests_.begin());
+    } else if (std::string found = describe_first_fork(); !found.empty()) {
+      return found;
     }
-    return describe_difference(model_, odd, its, first);
+    return describe_difference(model_, {odd, digests_[odd].calls.latest},
+                               {0, digests_[0].calls.latest});
+  }
+
+  /// Collective. The first place at which two logs have different calls; empty if there is none.
+  [[nodiscard]] std::string describe_first_fork() const {
+    const auto length = [&](std::size_t rank) { return digests_[rank].calls.count; };
+    const auto everyone = std::views::iota(std::size_t{0}, digests_.size());
+    const std::vector<collective_call> longest = calls_of(std::ranges::max(everyone, {}, length));
+    const auto mine = log_.first(length(static_cast<std::size_t>(ranks_.rank())));
+    const auto own_fork = std::ranges::mismatch(mine, longest).in1;
+    const std::size_t fork = std::ranges::min(gather_values(
+        ranks_,
+        own_fork == mine.end() ? SIZE_MAX : static_cast<std::size_t>(own_fork - mine.begin())));
+    const auto calls = gather_values(ranks_, fork < mine.size() ? mine[fork] : collective_call{});
+    std::optional<ranks_call> first;
+    for (const std::size_t rank : everyone) {
+      if (fork < length(rank) && first && calls[rank] != first->call) {
+        return describe_difference(model_, {rank, calls[rank]}, *first);
+      }
+      if (fork < length(rank) && !first) {
+        first = {rank, calls[rank]};
+      }
+    }
+    return {};
   }
 
   /// Collective. Gives every rank the log of one.
@@ -152,6 +221,7 @@ class call_checker {
   failure_latch& latch_;
   std::vector<call_digest> digests_;
   std::vector<message> messages_;
+  std::atomic<std::uint64_t> comparisons_ = 0;
 };
 
 }  // namespace shardstep::detail

@@ -48,6 +48,11 @@ struct collective_call {
     return what != operation::gather && what != operation::reduce;
   }
 
+  /// A checksum that goes on from `hash` with this call.
+  [[nodiscard]] std::uint64_t added_to(std::uint64_t hash) const {
+    return checksum(arguments, checksum(subject, checksum(static_cast<std::uint64_t>(what), hash)));
+  }
+
   friend bool operator==(const collective_call&, const collective_call&) = default;
 };
 
@@ -95,18 +100,29 @@ inline std::string describe(const layout& model, const collective_call& call) {
   return doing;
 }
 
-/// The error for a rank whose call is not rank 0's. If the two calls are equal, they were made to
+struct ranks_call {
+  std::size_t rank;
+  collective_call call;
+};
+
+/// The error for two ranks whose calls do not match. If the calls are equal, they were made to
 /// different optimizers.
-inline std::string describe_difference(const layout& model, std::size_t rank,
-                                       const collective_call& its, const collective_call& first) {
-  const std::string_view advice = its.what == operation::save || first.what == operation::save
-                                      ? "; saving is collective, so every rank must save at once"
-                                      : "; every rank must make the same calls";
+inline std::string describe_difference(const layout& model, const ranks_call& odd,
+                                       const ranks_call& usual) {
+  const collective_call& its = odd.call;
+  const collective_call& first = usual.call;
+  const auto either_is = [&](operation what) { return its.what == what || first.what == what; };
+  const std::string advice =
+      either_is(operation::save)
+          ? "; saving is collective, so every rank must save at once"
+          : concat("; every rank must make the same calls",
+                   either_is(operation::reduce) ? ", or at stages 0 and 1 set reduce_at_step" : "");
   if (its.what != first.what || its.subject != first.subject) {
-    return concat("rank ", rank, " is ", describe(model, its), " while rank 0 is ",
-                  describe(model, first), advice);
+    return concat("rank ", odd.rank, " is ", describe(model, its), " while rank ", usual.rank,
+                  " is ", describe(model, first), advice);
   }
-  const std::string both = concat("rank ", rank, " and rank 0 are ", describe(model, first));
+  const std::string both =
+      concat("rank ", odd.rank, " and rank ", usual.rank, " are ", describe(model, first));
   return its == first ? concat(both, " in different optimizers", advice)
                       : concat(both, " with different ", words_for(first.what).arguments,
                                "; these must be the same on every rank");
@@ -132,9 +148,7 @@ class call_log {
     summary_.earlier_hash = hash_;
     summary_.latest = call;
     calls_[summary_.count++] = call;
-    for (const auto word : {static_cast<std::uint64_t>(call.what), call.subject, call.arguments}) {
-      hash_ = checksum(word, hash_);
-    }
+    hash_ = call.added_to(hash_);
   }
 
   /// Empties the log. The summary keeps the latest call, for error messages.

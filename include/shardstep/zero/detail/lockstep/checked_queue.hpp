@@ -37,20 +37,25 @@ class checked_queue {
     lockstep_.timed([&] { queue_->synchronize(); });
   }
 
-  /// Collective. Queues `move`, which sends `bytes` to each other rank. It may run later, on
-  /// another thread, so it must capture by value.
+  /// Collective. Queues `move`, whose transfers send `bytes` in all. It may run later, on another
+  /// thread, so it must capture by value.
   template <class Move>
   void transfer(traffic_kind kind, std::size_t bytes, const Move& move) const {
-    traffic_counters& traffic = lockstep_.traffic_;
-    (kind == traffic_kind::weights ? traffic.weight_bytes : traffic.gradient_bytes) +=
-        bytes * static_cast<std::size_t>(lockstep_.ranks().size() - 1);
-    ++traffic.transfers;
-    submit_checked(move);
+    count(kind, bytes);
+    submit_checked(comparison::unless_agreed, move);
   }
 
-  /// Collective. Returns once all ranks have made the same calls, as waiting for a transfer does.
-  void compare_calls() const {
-    submit_checked([] {});
+  /// The same for `meet(ranks)`, which uses the communicator itself. That cannot give way to a rank
+  /// that has strayed, so the calls are always compared first.
+  template <class Meet>
+  void transfer_in_place(std::size_t bytes, const Meet& meet) const {
+    count(traffic_kind::gradients, bytes);
+    submit_checked(comparison::always, [meet, ranks = &lockstep_] { meet(ranks->ranks()); });
+  }
+
+  /// Collective. Checks the calls as a transfer would, and waits for that.
+  void check_calls() const {
+    submit_checked(comparison::unless_agreed, [] {});
     await();
   }
 
@@ -72,17 +77,19 @@ class checked_queue {
   }
 
  private:
+  void count(traffic_kind kind, std::size_t bytes) const {
+    traffic_counters& traffic = lockstep_.traffic_;
+    (kind == traffic_kind::weights ? traffic.weight_bytes : traffic.gradient_bytes) += bytes;
+    ++traffic.transfers;
+  }
+
+  /// A fault in a file is shared in a comparison, so with files there is one for every transfer.
   template <class Move>
-  void submit_checked(const Move& move) const {
-    const bool compares = lockstep_.has_unchecked_calls_ || lockstep_.uses_files_;
-    const call_digest mine = compares ? lockstep_.digest_to_compare(false)
-                                      : call_digest{.calls = lockstep_.log_.summarize()};
-    submit([&checker = lockstep_.checker_, compares, mine, move] {
-      if (compares) {
-        checker.compare(mine);
-      }
-      checker.guard(mine.calls.latest, move);
-    });
+  void submit_checked(comparison if_unchecked, const Move& move) const {
+    comparison when = lockstep_.has_unchecked_calls_ ? if_unchecked : comparison::never;
+    when = lockstep_.uses_files_ ? comparison::always : when;
+    submit([&checker = lockstep_.checker_, mine = lockstep_.digest_to_compare(false), when,
+            order = queue_->order(), move] { checker.run_transfers(mine, when, order, move); });
   }
 
   /// All ranks learn of lost state at the same point, so the communicator is still in order. That

@@ -1,9 +1,9 @@
 #pragma once
 
 // Keeps the ranks of an optimizer in step, and makes them fail together. Every collective call is
-// logged, and the logs are compared before any data moves, so a rank that has gone another way gets
-// an error and never another unit's bytes. See "The order of collectives" and "Failure" in
-// docs/design-notes.md.
+// logged, and data moves only for calls that were compared, now or in an earlier step. So a rank
+// that has gone another way gets an error and never another unit's bytes. See "The order of
+// collectives" and "Failure" in docs/design-notes.md.
 
 #include <chrono>
 #include <cstdint>
@@ -36,7 +36,7 @@ class lockstep {
 
   /// The scope of one public collective call. A blocking call runs `body` only once every rank is
   /// in this same call after the same calls, and returns only if no rank's file failed meanwhile.
-  /// Any other call is just logged, and is compared before its first transfer.
+  /// Any other call is just logged, and is checked by its first transfer.
   template <class Body>
   auto call(const collective_call& made, Body body) {
     enter(made);
@@ -48,6 +48,13 @@ class lockstep {
       leave(made);
       return result;
     }
+  }
+
+  /// The scope of a call that moves no data, and that one rank may therefore make alone.
+  template <class Body>
+  auto local_call(Body body) {
+    latch_.check();
+    return body();
   }
 
   /// The scope of a call that can replace all state, and so may be made when state is lost.
@@ -120,6 +127,7 @@ class lockstep {
     const auto start = std::chrono::steady_clock::now();
     block();
     traffic_.waiting += std::chrono::steady_clock::now() - start;
+    traffic_.checks = checker_.comparisons();
     latch_.check();
   }
 
@@ -199,7 +207,7 @@ class lockstep {
 
   [[nodiscard]] call_digest digest_to_compare(bool waiting) {
     has_unchecked_calls_ = false;
-    ++traffic_.checks;
+
     return {id_, log_.summarize(), waiting ? 1U : 0U};
   }
 

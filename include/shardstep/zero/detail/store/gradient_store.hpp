@@ -24,6 +24,8 @@ class gradient_store {
         type_(setup.formats.gradient),
         opens_sums_(table.opens_sums),
         reduces_promptly_(table.reduces_promptly),
+        sums_locally_(!places_.stage.shards_gradients() && setup.ranks.size() > 1),
+        waits_for_step_(sums_locally_ && setup.options.reduce_at_step),
         leases_(table.split, setup.options.max_open_gradients, table.spare_buffers,
                 setup.options.overlap && !reduces_promptly_),
         buffers_(table.gradient_buffers),
@@ -47,8 +49,8 @@ class gradient_store {
              "' were opened but not reduced; reduce them, or discard this step's gradients");
       }
     }
-    if (!under_way()) {
-      fail("no gradients were reduced since the last step; run a backward pass first");
+    if (!under_way() && !waits_for_step_) {
+      fail(nothing_reduced);
     }
   }
 
@@ -91,15 +93,22 @@ class gradient_store {
     return progress_[index_of(open.unit)].reductions;
   }
 
-  /// Collective. Adds one micro-batch of a unit to its sums.
+  /// Whether `reduce` is collective for a unit's next micro-batch.
+  [[nodiscard]] bool is_collective(unit_id unit) const {
+    return !sums_locally_ || is_last_micro_batch(unit);
+  }
+
+  /// Adds one micro-batch of a unit to its sums.
   void reduce(const lease& open) {
     unit_progress& progress = progress_[index_of(open.unit)];
     if (sums.add(open.unit, memory_of(open), progress.reductions == 0)) {
       queue->record(stream::transfer, buffer_of(open));
     }
-    if (++progress.reductions == max_micro_batches && !places_.is_resident(open.unit)) {
+    if (is_last_micro_batch(open.unit)) {
       sums.complete(places_.bucket_of(open.unit));
+      progress.is_complete = true;
     }
+    ++progress.reductions;
     if (reduces_promptly_) {
       queue->record(stream::transfer, buffers_.count());
     }
@@ -113,6 +122,10 @@ class gradient_store {
       finished_ = true;
     }
     const squared_norm total = sums.global_norm();
+    if (waits_for_step_ && total.norm() == 0 && !is_under_way_on_any_rank()) {
+      clear();
+      fail(nothing_reduced);
+    }
     return total.finite() ? gradient_summary{total.norm()}
                           : gradient_summary{total.norm(), sums.first_non_finite()};
   }
@@ -135,7 +148,25 @@ class gradient_store {
   struct unit_progress {
     std::size_t reductions = 0;
     bool awaits_reduce = false;
+    bool is_complete = false;
   };
+
+  static constexpr const char* nothing_reduced =
+      "no gradients were reduced since the last step; run a backward pass first";
+
+  /// Whether a unit's sums can go to the other ranks after its next micro-batch.
+  [[nodiscard]] bool is_last_micro_batch(unit_id unit) const {
+    return progress_[index_of(unit)].reductions + 1 == max_micro_batches && !waits_for_step_ &&
+           !places_.is_resident(unit) && !places_.extent(segment::trained, unit).empty();
+  }
+
+  /// Collective.
+  [[nodiscard]] bool is_under_way_on_any_rank() const {
+    std::vector<int> all;
+    queue.communicate(
+        [&](communicator_ref ranks) { all = gather_values(ranks, under_way() ? 1 : 0); });
+    return std::ranges::max(all) != 0;
+  }
 
   [[nodiscard]] lease_ptr take_lease(unit_id unit, const std::string& name) {
     if (finished_ || progress_[index_of(unit)].reductions == max_micro_batches) {
@@ -177,10 +208,12 @@ class gradient_store {
   /// A unit that was never reduced counts as zero. The resident units are exchanged together, last.
   void complete_units() {
     for (const unit_id unit : places_.model.units()) {
-      const std::size_t done = progress_[index_of(unit)].reductions;
-      if (done == 0) {
+      const unit_progress progress = progress_[index_of(unit)];
+      if (progress.reductions == 0) {
         sums.zero(unit);
-      } else if (done < max_micro_batches && !places_.is_resident(unit)) {
+      }
+      const bool is_zero_everywhere = progress.reductions == 0 && !sums_locally_;
+      if (!progress.is_complete && !is_zero_everywhere && !places_.is_resident(unit)) {
         sums.complete(places_.bucket_of(unit));
       }
     }
@@ -191,6 +224,10 @@ class gradient_store {
   format type_;
   bool opens_sums_;
   bool reduces_promptly_;
+  /// Whether each rank may have its own micro-batches and units until a unit is complete, and
+  /// whether none is complete before the step.
+  bool sums_locally_;
+  bool waits_for_step_;
   lease_table leases_;
   unit_buffers buffers_;
   row_memory memory_;

@@ -24,13 +24,14 @@ class gradient_sums {
               setup.options.max_micro_batches > 1 ? format::fp32 : setup.formats.gradient, queue,
               setup.shared),
         places_(table.places),
+        ranks_(*setup.topology),
         queue_(queue),
         exchange_(make_exchange(table, setup, queue, table.bytes(array_role::received_gradients))),
         staging_(queue->allocate(tier::device, table.bytes(array_role::staged_gradients))),
         own_pieces_(array.on_disk() ? places_.buckets() : 1, empty_list()),
         bucket_norms_(places_.buckets()),
-        norms_(places_.world_size),
-        culprits_(places_.world_size) {
+        norms_(ranks_.ranks),
+        culprits_(ranks_.ranks) {
     for (const tensor_id tensor : places_.model.tensors()) {
       const piece mine = own_piece(tensor);
       if (!array.on_disk()) {
@@ -67,20 +68,15 @@ class gradient_sums {
       for (const tensor_id tensor : places_.model.unit(unit).tensors) {
         if (const any_span sum = typed(held(tensor)); !is_there_already && sum.size() > 0) {
           const any_span part = gradients.subspan(places_.offset_in_unit(tensor), sum.size());
-          queue_->average(stream::compute, part, SIZE_MAX, nullptr, sum, !first);
+          queue_->average(stream::compute, part, sum, {!first});
         }
       }
       return false;
     }
     queue_->wait(stream::transfer);
-    const any_span sum = array.on_disk() ? staged(slice_of(bucket)) : typed(array.slice(bucket));
-    if (array.on_disk() && !first) {
-      array.load(slice_of(bucket), sum.bytes);
-    }
-    exchange_->reduce_scatter({bucket, gradients, sum, !first}, &bucket_norms_[bucket]);
-    if (array.on_disk()) {
-      array.store(slice_of(bucket), sum.bytes);
-    }
+    update_slice(bucket, !first, [&](any_span sum) {
+      exchange_->reduce_scatter({bucket, gradients, sum, !first}, &bucket_norms_[bucket]);
+    });
     return true;
   }
 
@@ -99,26 +95,32 @@ class gradient_sums {
 
   /// Collective. Runs once a step, after the last micro-batch of a bucket's units.
   void complete(std::size_t bucket) {
-    if (array.on_disk() || !array.is_whole(bucket) || array.held(bucket).empty()) {
+    const bool is_local = !array.on_disk() && array.is_whole(bucket);
+    if (slice_of(bucket).empty()) {
       return;
     }
-    queue_->wait(stream::transfer);
-    if (places_.world_size > 1) {
+    if (is_local) {
+      queue_->wait(stream::transfer);
+    }
+    if (is_local && places_.world_size > 1) {
       exchange_->reduce_scatter(
           {bucket, typed(array.held(bucket)), typed(array.slice(bucket)), false},
           &bucket_norms_[bucket]);
-      if (!places_.stage.shards_states()) {  // At stage 0 every rank updates everything.
-        exchange_->all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
-      }
+    }
+    if (ranks_.replicas() > 1) {
+      update_slice(bucket, true, [&](any_span sum) { exchange_->average_replicas(sum); });
+    }
+    if (!places_.stage.shards_states()) {  // At stage 0 every rank updates everything.
+      exchange_->all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
     }
   }
 
-  /// Collective. Each rank counts its own slices, even where it holds more.
+  /// Collective. Each rank of one replica counts its own slices, even where it holds more.
   [[nodiscard]] squared_norm global_norm() {
     queue_.synchronize();
     exchange_->gather_values(
         exchange_->takes_norms() ? sum_of(bucket_norms_) : norm_of_own_pieces(), norms_);
-    return sum_of(norms_);
+    return sum_of(std::span{norms_}.first(ranks_.shards));
   }
 
   /// Collective. The first tensor with a NaN or an infinity on any rank, which there must be.
@@ -133,7 +135,19 @@ class gradient_sums {
   shard_array array;
 
  private:
-  static squared_norm sum_of(const std::vector<squared_norm>& norms) {
+  /// `queue_work` gets this rank's slice of a bucket in memory, with its values if it `reads` them.
+  void update_slice(std::size_t bucket, bool reads, function_ref<void(any_span)> queue_work) const {
+    const any_span sum = array.on_disk() ? staged(slice_of(bucket)) : typed(array.slice(bucket));
+    if (array.on_disk() && reads) {
+      array.load(slice_of(bucket), sum.bytes);
+    }
+    queue_work(sum);
+    if (array.on_disk()) {
+      array.store(slice_of(bucket), sum.bytes);
+    }
+  }
+
+  static squared_norm sum_of(std::span<const squared_norm> norms) {
     squared_norm total;
     for (const squared_norm& norm : norms) {
       total += norm;
@@ -187,6 +201,7 @@ class gradient_sums {
   }
 
   const placement& places_;
+  const topology& ranks_;
   const checked_queue& queue_;
   std::unique_ptr<exchange> exchange_;
   allocation<std::byte> staging_;

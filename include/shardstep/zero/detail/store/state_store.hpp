@@ -38,7 +38,7 @@ class state_store {
 
   /// Collective. Gives every rank one state of a piece.
   void read(std::size_t state, piece source, std::span<float> values) const {
-    exchange_->read(array_of(state), source, values,
+    exchange_->read(array_of(state), source, values, audience::all_ranks,
                     [&](piece part, std::span<float> some) { read_held(state, part, some); });
   }
 

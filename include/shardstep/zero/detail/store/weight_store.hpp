@@ -84,7 +84,7 @@ class weight_store {
       queue.await(buffer);
     } else if (places_.stage.shards_weights() && places_.world_size > 1 &&
                !places_.is_resident(taken.unit) && places_.gathered_size(taken.unit) > 0) {
-      queue.compare_calls();  // So a rank that strays is found at the same call as with copying.
+      queue.check_calls();  // So that a rank that strays is found as it is with copying.
     }
     auto start = taken.tensors.begin();
     for (const tensor_id tensor : places_.model.unit(taken.unit).tensors) {
@@ -117,9 +117,9 @@ class weight_store {
     exchange_->await_writers();
   }
 
-  /// Collective. Gives every rank the full-precision values of a piece.
-  void read(piece source, std::span<float> values) const {
-    exchange_->read(arrays.authoritative(source.tensor), source, values,
+  /// Collective. Gives the full-precision values of a piece to the `readers`.
+  void read(piece source, std::span<float> values, audience readers = audience::all_ranks) const {
+    exchange_->read(arrays.authoritative(source.tensor), source, values, readers,
                     [&](piece part, std::span<float> some) { arrays.read(part, some); });
   }
 

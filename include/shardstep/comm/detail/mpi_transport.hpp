@@ -1,0 +1,169 @@
+#pragma once
+
+// Transfers as MPI's own non-blocking collectives.
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <mpi.h>
+
+#include <shardstep/comm/detail/agreed_order.hpp>
+#include <shardstep/comm/detail/mpi_channel.hpp>
+#include <shardstep/comm/detail/transport.hpp>
+
+namespace shardstep::detail {
+
+/// One member's slot in a buffer, as MPI takes it. MPI keeps a type alive for as long as a
+/// collective uses it.
+class mpi_slot {
+ public:
+  mpi_slot(std::size_t bytes, std::size_t stride, std::size_t runs, std::size_t run_stride)
+      : count(static_cast<int>(bytes)) {
+    if (runs > 1 || stride != bytes) {
+      MPI_Datatype spread = MPI_DATATYPE_NULL;
+      check_mpi(MPI_Type_create_hvector(static_cast<int>(runs), std::exchange(count, 1),
+                                        static_cast<MPI_Aint>(run_stride), MPI_BYTE, &spread),
+                "MPI_Type_create_hvector");
+      check_mpi(MPI_Type_create_resized(spread, 0, static_cast<MPI_Aint>(stride), &type),
+                "MPI_Type_create_resized");
+      MPI_Type_free(&spread);
+      check_mpi(MPI_Type_commit(&type), "MPI_Type_commit");
+    }
+  }
+  mpi_slot(const mpi_slot&) = delete;
+  mpi_slot& operator=(const mpi_slot&) = delete;
+  ~mpi_slot() {
+    if (type != MPI_BYTE) {
+      MPI_Type_free(&type);
+    }
+  }
+
+  int count;
+  MPI_Datatype type = MPI_BYTE;
+};
+
+/// Starts the collective for the same part of each run.
+inline int start_collective(const transfer& what, index_range part, MPI_Comm team,
+                            MPI_Request* request) {
+  const std::byte* const from = what.from + part.begin;
+  std::byte* const to = what.to + part.begin;
+  if (what.kind == collective::reduce_scatter) {
+    return MPI_Ireduce_scatter_block(from, to, static_cast<int>(part.size() / sizeof(float)),
+                                     MPI_FLOAT, MPI_SUM, team, request);
+  }
+  const mpi_slot slot(part.size(), what.stride, what.runs, what.run_stride);
+  if (what.kind == collective::all_gather) {
+    const bool is_in_place = what.from == what.target(what.among.index(), 0);
+    return MPI_Iallgather(is_in_place ? MPI_IN_PLACE : from, slot.count, slot.type, to, slot.count,
+                          slot.type, team, request);
+  }
+  const bool is_whole = part.size() == what.bytes;
+  const mpi_slot packed(is_whole ? what.runs * what.bytes : part.size(), what.runs * what.bytes,
+                        is_whole ? 1 : what.runs, what.bytes);
+  return MPI_Ialltoall(from, slot.count, slot.type, to, packed.count, packed.type, team, request);
+}
+
+/// Within a call or a transfer. MPI counts in `int`, so long runs go in parts, of which this leaves
+/// the last one under way.
+inline void start_in_parts(mpi_channel& channel, std::size_t lane, const transfer& what,
+                           MPI_Comm team) {
+  const std::size_t longest = what.kind == collective::reduce_scatter
+                                  ? what.bytes
+                                  : std::max<std::size_t>(channel.largest_message() / what.runs, 1);
+  for_each_chunk({0, what.bytes}, longest, [&](index_range part) {
+    channel.finish_collective(lane);
+    channel.start_collective(lane, team, [&](MPI_Request* request) {
+      return start_collective(what, part, team, request);
+    });
+  });
+}
+
+/// Each team has an MPI communicator of its own, which all optimizers share.
+class mpi_transport : public transport {
+ public:
+  explicit mpi_transport(MPI_Comm own, std::chrono::duration<double> timeout,
+                         std::size_t largest_message)
+      : channel(own, timeout, largest_message) {}
+
+  /// MPI has no split with a deadline, so the ranks first make sure that all are here.
+  void prepare(team among, collective /*kind*/) final {
+    const auto turn = take_turn();
+    if (std::ranges::find(teams_, among, &known_team::first) == teams_.end()) {
+      channel.call({"split", among.size, among.stride}, [&] {
+        MPI_Comm made = MPI_COMM_NULL;
+        check_mpi(MPI_Comm_split(channel.comm(), static_cast<int>(among.member(0)), 0, &made),
+                  "MPI_Comm_split");
+        teams_.emplace_back(among, made);
+      });
+    }
+  }
+
+  void run(const transfer& what, void* /*stream*/) final {
+    start(what, mpi_channel::lanes, nullptr);
+    finish(mpi_channel::lanes);
+    if (what.kind == collective::reduce_scatter) {
+      for (float& sum : std::span{reinterpret_cast<float*>(what.to), what.bytes / sizeof(float)}) {
+        sum /= static_cast<float>(what.among.size);
+      }
+    }
+  }
+
+  void start(const transfer& what, std::size_t lane, void* /*stream*/) final {
+    const auto turn = take_turn();
+    MPI_Comm team = std::ranges::find(teams_, what.among, &known_team::first)->second;
+    names_.at(lane) = what.name();
+    channel.transfer(what.name(), [&] { start_in_parts(channel, lane, what, team); });
+  }
+
+  void finish(std::size_t lane) final {
+    const auto turn = take_turn();
+    channel.transfer(names_.at(lane), [&] { channel.finish_collective(lane); });
+  }
+
+  [[nodiscard]] std::size_t lanes() const final { return mpi_channel::lanes; }
+  [[nodiscard]] bool reduces() const final { return true; }
+  [[nodiscard]] agreed_order* order() final { return &order_; }
+
+  bool send_to_first(std::span<std::byte> bytes, std::size_t sender) final {
+    const auto turn = take_turn();
+    channel.transfer("send", [&] {
+      channel.run_in_pairs(bytes.size(), [&](std::size_t peer) {
+        return mpi_channel::route{channel.rank() == sender && peer == 0 ? bytes.data() : nullptr,
+                                  channel.rank() == 0 && peer == sender ? bytes.data() : nullptr};
+      });
+    });
+    return true;
+  }
+
+  /// Frees every MPI communicator, once the channel has ended cleanly.
+  bool free_communicators() {
+    for (known_team& each : std::exchange(teams_, {})) {
+      MPI_Comm_free(&each.second);
+    }
+    MPI_Comm own = channel.comm();
+    return MPI_Comm_free(&own) == MPI_SUCCESS;
+  }
+
+  /// Waits for the transfers that are queued on the second thread. The caller may use the channel
+  /// while it holds the lock.
+  [[nodiscard]] virtual std::unique_lock<std::mutex> take_turn() = 0;
+
+  mpi_channel channel;
+
+ private:
+  using known_team = std::pair<team, MPI_Comm>;
+
+  std::vector<known_team> teams_;
+  agreed_order order_;
+  /// Of the transfer in each lane.
+  std::array<std::string_view, mpi_channel::lanes + 1> names_{};
+};
+
+}  // namespace shardstep::detail
