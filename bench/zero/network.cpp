@@ -45,7 +45,8 @@ class meter {
   void measure(const std::function<void()>& call) {
     static_cast<void>(ss::gather_values(ranks_, 0));
     const double before = bytes_on_links(ranks_, ranks_per_host_);
-    seconds_.push_back(std::ranges::max(ss::gather_values(ranks_, bench::seconds_for(call))));
+    seconds_.push_back(
+        std::ranges::max(ss::gather_values(ranks_, bench::seconds_for(std::cref(call)))));
     bytes_.push_back(bytes_on_links(ranks_, ranks_per_host_) - before);
   }
 
@@ -62,8 +63,8 @@ class meter {
 /// One unit at stage 3. Without overlap, each call returns when its data has arrived.
 class job {
  public:
-  job(std::size_t bytes, ss::precision_id precision, ss::zero_options options, const meter& blank,
-      ss::communicator_ref ranks)
+  job(std::size_t bytes, ss::precision_id precision, const ss::zero_options& options,
+      const meter& blank, ss::communicator_ref ranks)
       : gathers(blank),
         reductions(blank),
         exports(blank),
@@ -106,7 +107,7 @@ void print(ss::communicator_ref ranks, const char* format, Values... values) {
 }
 
 void compare_times(ss::communicator_ref ranks, const meter& blank) {
-  constexpr std::size_t bytes = 64'000'000 / 4096 * 4096;
+  constexpr std::size_t bytes = std::size_t{64'000'000} / 4096 * 4096;
   job halves(bytes, ss::precision_id::mixed_bf16, {}, blank, ranks);
   job floats(bytes, ss::precision_id::fp32, {}, blank, ranks);
   job native(bytes, ss::precision_id::fp32, {.reduction = ss::reduction_method::native}, blank,

@@ -1,7 +1,10 @@
 #include "rank.hpp"
 
+#include <algorithm>
+#include <chrono>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include <nccl.h>
 
@@ -42,11 +45,20 @@ ncclComm_t join(const seat& mine, std::chrono::duration<double> timeout) {
     write_id(mine.id_file, as_bytes(std::span{&id, 1}));
   }
   ncclComm_t comm = nullptr;
-  const ncclResult_t joined = ncclCommInitRank(&comm, mine.ranks, id, mine.rank);
+  // Only a communicator that does not block can safely be aborted in the middle of a call.
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclResult_t joined = ncclCommInitRankConfig(&comm, mine.ranks, id, mine.rank, &config);
+  const auto deadline = std::chrono::steady_clock::now() +
+                        std::max<std::chrono::duration<double>>(timeout, std::chrono::minutes{2});
+  while (joined == ncclInProgress && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    check_nccl(ncclCommGetAsyncError(comm, &joined), "ncclCommGetAsyncError");
+  }
   if (writes) {
     std::filesystem::remove(mine.id_file);
   }
-  check_nccl(joined, "ncclCommInitRank");
+  check_nccl(joined, "waiting for all ranks in ncclCommInitRankConfig");
   return comm;
 }
 
@@ -70,7 +82,8 @@ std::vector<float> run_rank(const settings& chosen, const seat& mine, const obse
     shardstep::nccl_communicator ranks(comm, {.timeout = timeout});
     weights = train_sharded(chosen, ranks, observe);
   }
-  check_nccl(ncclCommDestroy(comm), "ncclCommDestroy");
+  const ncclResult_t destroyed = ncclCommDestroy(comm);
+  check_nccl(destroyed == ncclInProgress ? ncclSuccess : destroyed, "ncclCommDestroy");
   return weights;
 }
 

@@ -105,6 +105,7 @@ recipe choose_recipe(const settings& run) {
   ss::zero_options& options = chosen.options;
   options.overlap = options.overlap && !run.no_overlap;
   options.share_memory = !run.no_shared_memory;
+  options.group_size = run.group_size;
   return chosen;
 }
 

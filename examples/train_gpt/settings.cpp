@@ -28,6 +28,8 @@ std::vector<cli::flag> flags_of(settings& run) {
       {"--zero", cli::whole_number(run.zero, 0, 3), "ZeRO stage: 0, 1, 2 or 3"},
       {"--replicas", cli::whole_number(run.replicas, 1, 1 << 20),
        "copies of the model, each sharded over its own ranks"},
+      {"--group-size", cli::whole_number(run.group_size, 0, 1 << 20),
+       "ranks whose gradients are added first; 0 is those of a host"},
       {"--reduction", cli::one_of(run.reduction, {"ordered", "native"}),
        "native is MPI's own sum, and gives up the same bits"},
       {"--batch", cli::whole_number(run.batch, 1, largest_batch),

@@ -27,6 +27,7 @@ struct settings {
   int threads = 0;
   int zero = 3;
   int replicas = 1;
+  int group_size = 0;
   std::string reduction = "ordered";
   std::size_t batch = 8;
   std::size_t accumulate = 1;

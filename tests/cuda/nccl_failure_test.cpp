@@ -137,6 +137,44 @@ TEST_CASE("a rank that leaves the agreed order is named, and none of its calls r
   });
 }
 
+TEST_CASE(
+    "a rank that strays is named long before the deadline, though the others are blocked in CUDA") {
+  on_gpu([] {
+    std::latch queued(2);
+    const auto errors = after_agreeing(1h, [&](gpu::trainer& self, int rank) {
+      if (rank == 1) {
+        queued.wait();
+        self->gather(ss::unit_id{3});
+      } else {
+        self.forward();
+        queued.count_down();
+        require(cudaStreamSynchronize(self.queue()));
+        self.backward();
+      }
+      self.step();
+    });
+    for (const std::string& error : errors) {
+      CHECK_THAT(error, contains("rank 1 made another call") && contains("after 3"));
+    }
+    CHECK_THAT(errors[1], contains("rank 1 was gathering"));
+  });
+}
+
+TEST_CASE("after an abort even a local gather throws, since the weights may be half sent") {
+  on_gpu([] {
+    for (const std::string& error : on_nccl({}, [](communicator& ranks, ncclComm_t) {
+           gpu::trainer self(gpu::job_at(1, 2), ranks);
+           self.iterate();
+           require(cudaStreamSynchronize(self.queue()));
+           (void)ss::gather_values(ranks, 0);
+           ranks.abort("as a watchdog does");
+           return error_of([&] { self->gather(ss::unit_id{0}); });
+         })) {
+      CHECK_THAT(error, says_aborted());
+    }
+  });
+}
+
 TEST_CASE("the watchdog frees a host that is blocked in CUDA, and names the rank that stalled") {
   const int stalled = GENERATE(0, 2);
   on_gpu([&] {

@@ -39,7 +39,8 @@ job job_at(int stage, int ranks, offload what, ss::precision_id precision) {
   const bool adamw =
       precision == ss::precision_id::mixed_fp16 || precision == ss::precision_id::compact;
   run.how.rule = busy_rules.at(adamw ? 0 : 2);
-  for (const std::string name : {"fourth", "fifth"}) {
+  // Enough equal units that they take turns in the buffers, and do not each get one.
+  for (const std::string name : {"fourth", "fifth", "sixth", "seventh", "eighth"}) {
     run.how.layout.add_unit(name, {{.name = name, .shape = {300}}});
   }
   run.how.options.max_grad_norm = 1.0;

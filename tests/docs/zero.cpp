@@ -244,7 +244,7 @@ TEST_CASE("memory.md: the budget, file offload and the plan") {
 }
 
 TEST_CASE("clusters.md: 8 ranks in two replicas each hold a quarter, and add in pairs") {
-  const ss::zero_options options{.replicas = 2, .group_size = 2};
+  const ss::zero_options options{.replicas = 2, .group_size = 2};  // 8 ranks: 2 x 2 groups
 
   std::vector<std::string> told(8);
   ss::run_ranks(8, [&](ss::thread_communicator& ranks) {

@@ -31,6 +31,7 @@ in_one=$(hash_of "${gpt[@]}" --ranks 4)
 [[ $in_groups != "$in_one" ]] || die "the order of the sum does not show in $in_one"
 ends well "$in_groups" "${hosts[@]}" "${gpt[@]}" --comm mpi --export "$saves/on-hosts.safetensors"
 ends well "$in_groups" "${hosts[@]}" "${gpt[@]}" --comm mpi --replicas 2
+ends well "$in_one" "${hosts[@]}" "${gpt[@]}" --comm mpi --group-size 4
 ends well "span hosts.*$in_groups" "${hosts[@]}" --map-by node "${gpt[@]}" --comm mpi
 ends well 'native sums.*val_loss' "${hosts[@]}" "${gpt[@]}" --comm mpi --reduction native
 quietly "${gpt[@]}" --ranks 4 --replicas 2 --export "$saves/here.safetensors"

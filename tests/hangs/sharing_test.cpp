@@ -53,7 +53,7 @@ TEST_CASE("the budget counts shared weights once") {
   job run = job_at(2, 3);
   run.how.layout.add_unit("ice", {{.name = "ice", .shape = {300'000}, .frozen = true}});
   const std::size_t total = 3 * ss::plan_memory(run.how.layout, shape_of(run)).host.total();
-  REQUIRE(total < 2 * 300'000 * sizeof(float));
+  REQUIRE(total < sizeof(float) * 2 * 300'000);
   const auto within = [](job limited, std::size_t bytes) {
     limited.how.options.budget.host = bytes;
     return from_every_rank(

@@ -168,15 +168,16 @@ TEST_CASE("a resume keeps the size of the groups where it fits, and otherwise wa
   CHECK_THAT(warning_for(on({0, 0, 1, 1}, 4), in_pairs),
              contains("group_size = 2; going on with 4"));
 
-  // One group says nothing of how more ranks should be grouped.
+  // One group stays one on one host, and keeps its size on several.
   const std::string in_one = saved_by(on({0, 0}));
+  CHECK(warning_for(on({0, 0, 0}), in_one) == "0 warnings");
   CHECK_THAT(on_ranks(6,
                       [&](ss::communicator_ref ranks) {
                         const trainer self(on({0, 0, 0, 1, 1, 1}), ranks);
                         return load(*self.held, in_one).warnings.empty() ? self->exchange()
                                                                          : "a warning";
                       })[0],
-             contains("groups of 3"));
+             contains("groups of 2, as in the checkpoint"));
 }
 
 TEST_CASE("replicas save one copy, which loads on any shape, and export it") {

@@ -55,7 +55,7 @@ done
 holds 0 '.replicas == 8 and (.model_state_bytes / 1e9 | round) == 14' \
   --parameters 7B --ranks 64 --replicas 8 --gpu-memory 80GB --host-memory 1TB
 says 1 'in 2 replicas' --parameters 7B --ranks 64 --replicas 8 --gpu-memory 8GB --host-memory 1TB
-says 2 'divides the 64 ranks' --parameters 7B --ranks 64 --replicas 7
+says 2 'ranks, which is 64' --parameters 7B --ranks 64 --replicas 7
 
 # Numbers are decimal, and the last of a repeated flag counts.
 holds 0 '.ranks == 10' --parameters 1M --ranks 3 --ranks=010 --host-memory 1TB

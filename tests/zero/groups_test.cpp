@@ -158,7 +158,10 @@ TEST_CASE(
                                                           {.overlap = false});
   gradients.reduce(gradients.open(unit, ss::gradient_start::unset));
 
-  CHECK(ranks.wire.seen.size() <= 8);
+  // MPI starts a barrier beside each first round.
+  const auto first_rounds =
+      std::ranges::count(ranks.wire.seen, false, &ss::detail::transfer::is_later_round);
+  CHECK(std::ssize(ranks.wire.seen) + first_rounds <= 8);
   std::size_t leaving_the_host = 0;
   for (const ss::detail::transfer& each : ranks.wire.seen) {
     CHECK(each.bytes >= std::size_t{64} << 10U);

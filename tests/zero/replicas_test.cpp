@@ -100,7 +100,7 @@ TEST_CASE("a NaN in one replica skips the step in all") {
 
 TEST_CASE("replicas that do not divide the ranks, or that would start apart, are refused") {
   CHECK_THAT(error_of([] { train(in_replicas(3, 4, 3)); }),
-             contains("replicas is 3") && contains("divides the 4 ranks"));
+             contains("replicas is 3") && contains("ranks, which is 4"));
   CHECK_THAT(error_of([] { train(in_replicas(3, 4, 0)); }), contains("replicas is 0"));
   for (const std::string& error : on_ranks(4, [](ss::communicator_ref ranks) {
          const auto made = make_optimizer(in_replicas(3, 4, 2).how, ranks);

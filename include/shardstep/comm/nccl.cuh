@@ -97,18 +97,7 @@ class nccl_communicator final : public detail::nccl_session {
                 });
   }
 
- private:
-  static constexpr std::size_t staging_bytes = std::size_t{1} << 22U;
-
-  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size()); }
-  [[nodiscard]] detail::team everyone() const {
-    return {static_cast<std::size_t>(rank()), 1, ranks()};
-  }
-  /// The staging buffer's first half holds what is sent, and its second half what is received.
-  [[nodiscard]] std::span<std::byte> outgoing() const { return {on_host_.data(), half()}; }
-  [[nodiscard]] std::span<std::byte> incoming() const { return {on_host_.data() + half(), half()}; }
-  [[nodiscard]] std::size_t half() const { return ranks() * chunk_; }
-
+  /// For the library's own use; see `transport`.
   bool send_to_first(std::span<std::byte> bytes, std::size_t sender) override {
     const bool sends = everyone().rank == sender;
     move_staged(bytes, sends, rank() == 0,
@@ -122,6 +111,18 @@ class nccl_communicator final : public detail::nccl_session {
                 });
     return true;
   }
+
+ private:
+  static constexpr std::size_t staging_bytes = std::size_t{1} << 22U;
+
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size()); }
+  [[nodiscard]] detail::team everyone() const {
+    return {static_cast<std::size_t>(rank()), 1, ranks()};
+  }
+  /// The staging buffer's first half holds what is sent, and its second half what is received.
+  [[nodiscard]] std::span<std::byte> outgoing() const { return {on_host_.data(), half()}; }
+  [[nodiscard]] std::span<std::byte> incoming() const { return {on_host_.data() + half(), half()}; }
+  [[nodiscard]] std::size_t half() const { return ranks() * chunk_; }
 
   void gather_on_gpu(std::span<const std::byte> mine, std::span<std::byte> to) {
     detail::for_each_chunk({0, mine.size()}, chunk_, [&](index_range chunk) {

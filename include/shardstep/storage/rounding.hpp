@@ -175,7 +175,7 @@ SHARDSTEP_INLINE auto dithered_bits(Lane value, const Key& key, std::size_t i,
                                     [[maybe_unused]] float largest = largest_float) {
   using bits_type = typename Lane::bits_type;
   const bits_type bits = value.bits();
-  const bits_type noise = key.template draw<bits_type, Dropped, Buffer>(i);
+  const auto noise = key.template draw<bits_type, Dropped, Buffer>(i);
   if constexpr (needs_guards<Key>) {
     return bits +
            if_below(bits & float_magnitude_mask, bits_of(largest) >> Dropped << Dropped, noise, 0U);

@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -33,7 +34,7 @@ struct tcp_address {
 
 inline void check_socket(bool succeeded, std::string_view action) {
   if (!succeeded) {
-    fail<communication_error>("cannot ", action, ": ", describe_errno(errno));
+    fail<communication_error>("cannot ", action, ": ", std::generic_category().message(errno));
   }
 }
 

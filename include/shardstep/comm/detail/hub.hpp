@@ -126,12 +126,14 @@ class hub {
   void complete_call() {
     std::vector<hub_message> joined;
     std::vector<call_packet> calls;
+    joined.reserve(members_.size());
+    calls.reserve(members_.size());
     for (member& each : members_) {
       calls.push_back(
           joined.emplace_back(std::exchange(each.joined, {}).value_or(hub_message{})).call);
     }
     joined_ = 0;
-    told_of_waiting_ = false;
+    told_of_position_ = UINT64_MAX;
     const auto all_same = [&](auto field) {
       return std::ranges::all_of(
           joined, [&](const hub_message& its) { return its.*field == joined[0].*field; });
@@ -160,19 +162,29 @@ class hub {
   void watch_clocks() {
     if (joined_ == 0) {
       call_open_for_ = {};
-    } else if (!told_of_waiting_ && call_open_for_.waited() > hub_tick) {
-      told_of_waiting_ = true;
-      std::uint64_t earliest = UINT64_MAX;
-      for (const member& each : members_) {
-        earliest = std::min(earliest, each.joined ? each.joined->position : UINT64_MAX);
-      }
-      tell_all({topic::waiting, earliest});
+    } else if (call_open_for_.waited() > hub_tick) {
+      tell_of_waiting();
     }
     const auto is_accounted_for = [](const member& each) { return each.answer || each.has_ended; };
     if (roll_call_ && (std::ranges::all_of(members_, is_accounted_for) ||
                        roll_call_->waited() > time_to_answer(timeout_))) {
       roll_call_.reset();
       announce_end(hub_message::with_text(topic::ended, 0, name_the_stalled()));
+    }
+  }
+
+  /// A rank that has gone past the earliest position at which another waits can tell that they have
+  /// parted.
+  void tell_of_waiting() {
+    const auto position = [](const member& each) {
+      return each.joined ? each.joined->position : UINT64_MAX;
+    };
+    const std::uint64_t earliest = position(*std::ranges::min_element(members_, {}, position));
+    if (std::exchange(told_of_position_, earliest) != earliest) {
+      tell_all(hub_message::with_text(topic::waiting, earliest,
+                                      name_ranks(members_.size(), [&](std::size_t rank) {
+                                        return position(members_[rank]) == earliest;
+                                      })));
     }
   }
 
@@ -217,7 +229,7 @@ class hub {
   std::chrono::duration<double> timeout_;
   std::size_t joined_ = 0;
   awake_timer call_open_for_;
-  bool told_of_waiting_ = false;
+  std::uint64_t told_of_position_ = UINT64_MAX;
   std::optional<awake_timer> roll_call_;
   std::optional<hub_message> earliest_end_;
   std::jthread thread_;

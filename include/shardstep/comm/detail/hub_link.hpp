@@ -19,7 +19,7 @@
 
 #include <shardstep/comm/detail/failures.hpp>
 #include <shardstep/comm/detail/hub_protocol.hpp>
-#include <shardstep/comm/detail/transport.hpp>
+
 #include <shardstep/core/function_ref.hpp>
 #include <shardstep/system/awake_time.hpp>
 
@@ -69,13 +69,17 @@ class hub_link {
     return std::exchange(reply_, {}).value_or(hub_message{});
   }
 
-  /// Throws `rank_strayed` if a rank is waiting in a call where this one has a transfer.
-  void require_none_strayed() const {
+  /// Names the ranks that are waiting in a call where this one has a transfer; empty if none is.
+  [[nodiscard]] std::string strays() const {
     const std::scoped_lock lock(mutex_);
-    if (waiting_at_ < position_) {
-      throw rank_strayed();
-    }
+    return waiting_ && waiting_->position < position_ ? waiting_->text() : "";
   }
+
+  [[nodiscard]] bool is_in_call() const {
+    const std::scoped_lock lock(mutex_);
+    return is_in_call_;
+  }
+
   void begin_transfer() {
     const std::scoped_lock lock(mutex_);
     ++position_;
@@ -130,14 +134,14 @@ class hub_link {
 
   void take(hub_message message) {
     if (message.about == topic::waiting) {
-      waiting_at_ = message.position;
+      waiting_ = std::move(message);
     } else if (message.about == topic::roll_call) {
       hub_message{topic::present, position_, is_in_call_}.send_on(stream_);
     } else if (message.about == topic::ended) {
       end_ = std::move(message);
     } else {
       reply_ = std::move(message);
-      waiting_at_ = UINT64_MAX;
+      waiting_.reset();
       is_in_call_ = false;
       ++position_;
       replied_.notify_one();
@@ -155,7 +159,7 @@ class hub_link {
   std::uint64_t position_ = 0;
   bool is_in_call_ = false;
   bool has_ended_ = false;
-  std::uint64_t waiting_at_ = UINT64_MAX;
+  std::optional<hub_message> waiting_;
   std::optional<hub_message> reply_;
   std::optional<hub_message> end_;
   std::optional<awake_timer> since_alarm_;

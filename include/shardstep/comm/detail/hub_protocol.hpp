@@ -39,7 +39,7 @@ enum class topic : std::uint8_t {
   all_joined,  // With the data of all.
   too_large,   // All have joined, but NCCL is to move the data.
   mismatch,    // All have joined, but with different calls; the bytes say how.
-  waiting,     // Some rank has been waiting in a call at this position.
+  waiting,     // The ranks that the bytes name have been waiting in a call at this position.
   roll_call,
   // From either. No call from this position on can succeed; the bytes say why.
   ended

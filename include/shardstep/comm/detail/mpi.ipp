@@ -71,7 +71,7 @@ SHARDSTEP_DETAIL_BODY void mpi_communicator::broadcast(std::span<std::byte> byte
   detail::mpi_channel& channel = session_->channel;
   channel.call(call, [&] {
     detail::for_each_chunk({0, bytes.size()}, channel.largest_message(), [&](index_range part) {
-      channel.start_collective(0, channel.comm(), [&](MPI_Request* request) {
+      channel.start_collective(0, channel.comm(), true, [&](MPI_Request* request) {
         return MPI_Ibcast(&bytes[part.begin], static_cast<int>(part.size()), MPI_BYTE, root,
                           channel.comm(), request);
       });

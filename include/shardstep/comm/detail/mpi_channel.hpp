@@ -91,10 +91,11 @@ class mpi_channel {
 
   /// Within a call or a transfer: begins a collective on `team`, by `start(request)`. A transfer
   /// must not use `comm()`, on which a call may yet have to say where the ranks parted.
-  void start_collective(std::size_t lane, MPI_Comm team, function_ref<int(MPI_Request*)> start) {
+  void start_collective(std::size_t lane, MPI_Comm team, bool have_all_joined,
+                        function_ref<int(MPI_Request*)> start) {
     collective_requests& mine = collectives_.at(lane);
     mine.is_transfer = team != comm_;
-    if (mine.is_transfer) {
+    if (!have_all_joined) {
       check_mpi(MPI_Ibarrier(team, &mine.joined), "MPI_Ibarrier");
     }
     check_mpi(start(&mine.moved), call_name_);

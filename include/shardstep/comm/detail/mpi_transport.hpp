@@ -79,9 +79,9 @@ inline void start_in_parts(mpi_channel& channel, std::size_t lane, const transfe
                                   : std::max<std::size_t>(channel.largest_message() / what.runs, 1);
   for_each_chunk({0, what.bytes}, longest, [&](index_range part) {
     channel.finish_collective(lane);
-    channel.start_collective(lane, team, [&](MPI_Request* request) {
-      return start_collective(what, part, team, request);
-    });
+    channel.start_collective(
+        lane, team, team == channel.comm() || what.is_later_round,
+        [&](MPI_Request* request) { return start_collective(what, part, team, request); });
   });
 }
 

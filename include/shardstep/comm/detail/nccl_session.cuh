@@ -64,7 +64,7 @@ class nccl_session : public transport {
 
   ~nccl_session() override {
     if (home.is_away()) {
-      never_destroy(link_, hub_, launched_);
+      never_destroy(link_, hub_, launched_, query_);
       return;
     }
     if (link_) {
@@ -206,8 +206,8 @@ class nccl_session : public transport {
     const event& oldest = launched_[launches_ % most_in_flight];
     or_abort([&] {
       wait_until([&] {
-        if (link_) {
-          link_->require_none_strayed();
+        if (link_ && !link_->strays().empty()) {
+          throw rank_strayed();
         }
         return launches_ < most_in_flight || is_done(oldest.query());
       });
@@ -276,22 +276,48 @@ class nccl_session : public transport {
   /// The watchdog. It aborts only while work is unfinished, since otherwise the caller may be
   /// destroying the communicator, and will learn of a failure at its next call anyway.
   void watch() {
-    const bool has_strayed = has_strayed_;
+    const std::string doom = reason_to_abort();
     if (const std::uint64_t calls = calls_; std::exchange(calls_seen_, calls) != calls) {
       quiet_for_ = {};
       is_settled_ = false;
     }
-    const std::string failure = link_->failure();
+    // A caller that is still making calls will come to an error that says more.
     const std::chrono::duration<double> quiet = quiet_for_.waited();
-    const bool is_doomed = (!failure.empty() || has_strayed) && quiet > std::chrono::seconds{1};
-    if (is_aborted_ || is_settled_ || (!is_doomed && quiet < timeout_)) {
-      return;
+    const bool is_due = quiet > timeout_ || (!doom.empty() && quiet > abort_patience);
+    if (is_due && !is_aborted_ && !is_settled_ && has_unfinished_work()) {
+      doom.empty() ? link_->raise_alarm() : abort(doom);
     }
-    is_settled_ = !is_in_nccl_ && (cudaSetDevice(gpu_) != cudaSuccess ||
-                                   latest_launch().query() != cudaErrorNotReady);
-    if (!is_settled_) {
-      is_doomed ? abort(failure.empty() ? strayed : failure) : link_->raise_alarm();
+  }
+
+  /// Empty unless what is queued can never end. A caller that is in a call is about to learn where
+  /// the ranks parted, and is left to.
+  [[nodiscard]] std::string reason_to_abort() const {
+    std::string reason = link_->failure();
+    if (reason.empty() && !link_->is_in_call()) {
+      const std::string strays = link_->strays();
+      reason = strays.empty()
+                   ? (has_strayed_ ? strayed : "")
+                   : strays + " made another call than the others; its own error says which";
     }
+    return reason;
+  }
+
+  /// CUDA may keep a query waiting for as long as the caller is stuck in it. So another thread
+  /// asks, and until that has had an answer, or has waited long for one, this returns false.
+  bool has_unfinished_work() {
+    if (!query_.valid()) {
+      query_ = std::async(std::launch::async, [this, calls = calls_seen_] {
+        return std::pair{calls, cudaSetDevice(gpu_) == cudaSuccess &&
+                                    latest_launch().query() == cudaErrorNotReady};
+      });
+      asked_for_ = {};
+    }
+    if (query_.wait_for(hub_tick) != std::future_status::ready) {
+      return asked_for_.waited() > std::chrono::seconds{30};
+    }
+    const auto [calls, is_running] = query_.get();
+    is_settled_ = calls == calls_seen_ && !is_running && !is_in_nccl_;
+    return calls == calls_seen_ && !is_settled_;
   }
 
   /// Every use of a communicator goes through here, so that an abort on another thread can wait for
@@ -397,6 +423,9 @@ class nccl_session : public transport {
   std::uint64_t calls_seen_ = 0;
   awake_timer quiet_for_;
   bool is_settled_ = false;
+  /// Whether the latest launch was still running after so many calls.
+  std::future<std::pair<std::uint64_t, bool>> query_;
+  awake_timer asked_for_;
 
   std::unique_ptr<hub> hub_;
   std::unique_ptr<hub_link> link_;

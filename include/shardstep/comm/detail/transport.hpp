@@ -56,6 +56,14 @@ struct transfer {
   std::size_t runs = 1;
   std::size_t run_stride = 0;
   summand type = summand::fp32;
+  /// Whether it is a later round of the same work, for which the team has already come together.
+  bool is_later_round = false;
+
+  [[nodiscard]] transfer in_round_from(std::size_t first_element) const {
+    transfer round = *this;
+    round.is_later_round = first_element > 0;
+    return round;
+  }
 
   [[nodiscard]] std::string_view name() const {
     constexpr std::array names{"all_gather", "all_to_all", "reduce_scatter"};
@@ -76,7 +84,10 @@ struct transfer {
   template <class Copy>
   void for_each_run(std::size_t sender, Copy copy) const {
     const bool has_own = kind == collective::all_gather ? from == target(sender, 0) : runs == 1;
-    for (std::size_t run = 0; run < runs && !(has_own && sender == among.index()); ++run) {
+    if (has_own && sender == among.index()) {
+      return;
+    }
+    for (std::size_t run = 0; run < runs; ++run) {
       copy(source(among.index(), run), target(sender, run));
     }
   }

@@ -21,8 +21,8 @@ namespace shardstep::detail {
 
 /// Writes a file from start to end, and removes it again unless `finish` succeeds. Do not use a
 /// writer again after it has thrown.
-class file_writer final : locked_file,
-                          open_file {  // NOLINT(misc-multiple-inheritance): both private
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are private
+class file_writer final : locked_file, open_file {
  public:
   /// Creates or empties the file, locks it, and reserves the `bytes` that it will have.
   file_writer(std::string path, std::size_t bytes)

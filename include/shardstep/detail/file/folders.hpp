@@ -60,7 +60,8 @@ inline bool is_present(const std::string& path) {
 inline void refuse_broken_link(const std::string& path) {
   std::filesystem::path start;
   for (const std::filesystem::path& step : std::filesystem::path(path)) {
-    if (std::error_code ignored; is_symlink(start /= step, ignored) && !is_present(start)) {
+    start /= step;
+    if (std::error_code ignored; is_symlink(start, ignored) && !is_present(start)) {
       fail_on_file("follow the link", start, ENOENT);
     }
   }

@@ -117,15 +117,15 @@ class settings_comparison {
   std::size_t sum_group = 1;
 
  private:
-  /// A checkpoint that names no size added its ranks as one group. That says nothing of how another
-  /// number of ranks should be grouped.
+  /// A checkpoint that names no size added its ranks as one group. One group of other ranks is no
+  /// change of setting, and a lone rank added nothing.
   void choose_group(const topology& ranks, const manifest& saved) {
     std::size_t then = saved.parts;
     if (const auto named = saved.settings.find(group_setting); named != saved.settings.end()) {
       std::from_chars(named->second.data(), named->second.data() + named->second.size(), then);
     }
     sum_group = ranks.built_group;
-    if (ranks.is_native || (then == saved.parts && then != ranks.shards)) {
+    if (ranks.is_native || saved.parts == 1 || (then == saved.parts && sum_group == ranks.shards)) {
       return;
     }
     if (!ranks.is_group_chosen && then > 0 && ranks.shards % then == 0) {

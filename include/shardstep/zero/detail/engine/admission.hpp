@@ -159,9 +159,8 @@ inline void require_fit(lockstep& ranks, const layout& model, const job_shape& j
   });
 }
 
-/// Collective. Finds the ranks' hosts, and has the transport set up their teams, so that whatever
-/// that takes is allocated before the job is measured. If the transport cannot reduce, it changes
-/// the job's reduction, and rank 0 says so.
+/// Collective. Finds the ranks' hosts, and has the transport set up their teams. If the transport
+/// cannot reduce, it changes the job's reduction, and rank 0 says so.
 inline topology arrange_ranks(lockstep& ranks, job_shape& job) {
   const communicator_ref all = ranks.ranks();
   if (all.size() == 1) {

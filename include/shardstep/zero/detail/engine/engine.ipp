@@ -263,10 +263,12 @@ SHARDSTEP_DETAIL_BODY std::string engine::exchange_in_use() const {
   if (ranks.is_native) {
     return text + "; native sums, whose bits may differ between runs";
   }
+  if (ranks.sum_group != ranks.built_group) {
+    return concat(text, "; sums in groups of ", ranks.sum_group, ", as in the checkpoint");
+  }
   if (ranks.sum_group < ranks.shards) {
-    text += concat("; sums in groups of ", ranks.sum_group);
-    text +=
-        ranks.groups_span_hosts && ranks.sum_group == ranks.built_group ? ", which span hosts" : "";
+    text += concat("; sums in groups of ", ranks.sum_group,
+                   ranks.groups_span_hosts ? ", which span hosts" : "");
   }
   return text;
 }

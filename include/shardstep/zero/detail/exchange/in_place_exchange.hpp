@@ -18,7 +18,7 @@ class in_place_exchange final : public exchange {
       : exchange(table.places, setup, queue),
         shared_(setup.shared),
         shares_weights_(table.shares_weights),
-        offsets_(places_.world_size),
+        arrivals_(places_.world_size),
         sources_(places_.world_size),
         pieces_(places_.buckets()) {
     for (const tensor_id tensor : places_.model.tensors()) {
@@ -34,24 +34,26 @@ class in_place_exchange final : public exchange {
   void reduce_scatter(const reduction& task, squared_norm* norm) override {
     const std::size_t slice_bytes = task.mine.size() * task.whole.width();
     queue_->leave_to_caller();
-    queue_.transfer_in_place(
-        task.whole.bytes.size() - slice_bytes, [=, this](communicator_ref ranks) {
-          meet(ranks, task.whole.bytes.data() - shared_, offsets_);
-          for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
-            sources_[rank] = shared_ + offsets_[rank] + (places_.rank * slice_bytes);
-          }
-          // Streaming saves reading the old sums, unless they have to be read anyway.
-          const bool streaming =
-              is_large_ && !task.add && task.mine.bytes.data() != sources_[places_.rank];
-          *norm = queue_->average_with_norm({task.whole.type,
-                                             sources_,
-                                             task.mine,
-                                             task.add,
-                                             pieces_[task.bucket],
-                                             streaming,
-                                             {ranks_.sum_group}});
-          meet(ranks, 0, offsets_);
-        });
+    const auto sum = [=, this](communicator_ref ranks, std::span<const call_digest> digests) {
+      fence();
+      for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
+        sources_[rank] = shared_ + digests[rank].news + (places_.rank * slice_bytes);
+      }
+      // Streaming saves reading the old sums, unless they have to be read anyway.
+      const bool streaming =
+          is_large_ && !task.add && task.mine.bytes.data() != sources_[places_.rank];
+      *norm = queue_->average_with_norm({task.whole.type,
+                                         sources_,
+                                         task.mine,
+                                         task.add,
+                                         pieces_[task.bucket],
+                                         streaming,
+                                         {ranks_.sum_group}});
+      meet(ranks);
+    };
+    fence();
+    queue_.transfer_in_place(task.whole.bytes.size() - slice_bytes,
+                             task.whole.bytes.data() - shared_, sum);
   }
 
   [[nodiscard]] bool takes_norms() const override { return true; }
@@ -61,18 +63,19 @@ class in_place_exchange final : public exchange {
 
   void await_writers() const override {
     if (shares_weights_) {
-      queue_.communicate([&](communicator_ref ranks) { meet(ranks, 0, offsets_); });
+      queue_.communicate([&](communicator_ref ranks) { meet(ranks); });
     }
   }
 
  private:
-  /// Gathers a number from each rank. What any rank did to the shared memory before this happens
-  /// before what another does after it. MPI promises that only of its own messages, hence the
-  /// fences.
-  static void meet(communicator_ref ranks, std::ptrdiff_t mine, std::vector<std::ptrdiff_t>& all) {
-    __sync_synchronize();
-    gather_into(ranks, mine, all);
-    __sync_synchronize();
+  /// What a rank did to the shared memory before a message must happen before what another does
+  /// after it. MPI promises that only of its own buffers.
+  static void fence() { __sync_synchronize(); }
+
+  void meet(communicator_ref ranks) const {
+    fence();
+    gather_into(ranks, std::byte{}, arrivals_);
+    fence();
   }
 
   /// The start of the memory that all ranks map, each at an address of its own.
@@ -81,7 +84,7 @@ class in_place_exchange final : public exchange {
   /// Whether the sums will have left the cache by the time that the update reads them.
   bool is_large_ = places_.held_before(segment::trained, residency::own_slices,
                                        places_.buckets()) >= elements_beyond_cache;
-  mutable std::vector<std::ptrdiff_t> offsets_;
+  mutable std::vector<std::byte> arrivals_;
   std::vector<const void*> sources_;
   /// This rank's pieces in its slice of each bucket. They start on consecutive block boundaries.
   std::vector<block_sequence> pieces_;

@@ -14,7 +14,7 @@ class native_exchange final : public copying_exchange {
  public:
   using copying_exchange::copying_exchange;
 
- private:
+ protected:
   void reduce_among(team among, const reduction& task, std::span<std::byte> buffer) override {
     on_gpu_ ? reduce_whole(among, task) : reduce_in_fp32(among, task, buffer);
   }
@@ -23,6 +23,7 @@ class native_exchange final : public copying_exchange {
     return whole.size() / among.size * (among.size - 1) * (on_gpu_ ? whole.width() : sizeof(float));
   }
 
+ private:
   /// NCCL adds every type, and works in place.
   void reduce_whole(team among, const reduction& task) {
     const any_span mean = task.whole.subspan(among.index() * task.mine.size(), task.mine.size());
@@ -53,8 +54,9 @@ class native_exchange final : public copying_exchange {
                             room.subspan(place * size, size), {});
           }
           const any_span mean = room.subspan(among.size * size, size);
-          queue_->run({collective::reduce_scatter, among, buffer.data(), mean.bytes.data(),
-                       mean.bytes.size()});
+          queue_->run(transfer{collective::reduce_scatter, among, buffer.data(), mean.bytes.data(),
+                               mean.bytes.size()}
+                          .in_round_from(part.begin));
           queue_->average(stream::transfer, mean, task.mine.subspan(part.begin, size), {task.add});
         });
   }

@@ -14,7 +14,7 @@ class ordered_exchange final : public copying_exchange {
  public:
   using copying_exchange::copying_exchange;
 
- private:
+ protected:
   /// Both ways add in the same order.
   void reduce_among(team among, const reduction& task, std::span<std::byte> buffer) override {
     goes_by_group(among) ? reduce_by_group(task, buffer) : reduce_at_owners(among, task, buffer);
@@ -26,6 +26,7 @@ class ordered_exchange final : public copying_exchange {
     return (whole.bytes.size() / size * (size - 1)) + (partial_sums * sizeof(float));
   }
 
+ private:
   [[nodiscard]] bool goes_by_group(team among) const {
     return among == ranks_.replica() && ranks_.sends_by_group &&
            ranks_.sum_group == ranks_.built_group;
@@ -41,8 +42,9 @@ class ordered_exchange final : public copying_exchange {
         {0, task.mine.size()}, round_size(task.mine.size(), received.size() / among.size),
         [&](index_range part) {
           const std::byte* const sent = &task.whole.bytes[part.begin * width];
-          queue_->run(
-              {collective::all_to_all, among, sent, buffer.data(), part.size() * width, stride});
+          queue_->run(transfer{collective::all_to_all, among, sent, buffer.data(),
+                               part.size() * width, stride}
+                          .in_round_from(part.begin));
           queue_->average(stream::transfer, received.subspan(0, among.size * part.size()),
                           task.mine.subspan(part.begin, part.size()),
                           {task.add, order, among.index(), sent + (among.index() * stride)});
@@ -83,13 +85,15 @@ class ordered_exchange final : public copying_exchange {
     for (std::size_t next = 0; next < rounds + lanes - 1; ++next) {
       if (next < rounds) {
         const index_range part = part_of(next);
-        queue_->run({collective::all_to_all, group, &task.whole.bytes[part.begin * width],
-                     buffer.data(), part.size() * width, slice * width, across.size,
-                     group.size * slice * width});
+        queue_->run(transfer{collective::all_to_all, group, &task.whole.bytes[part.begin * width],
+                             buffer.data(), part.size() * width, slice * width, across.size,
+                             group.size * slice * width}
+                        .in_round_from(part.begin));
         queue_->average(stream::transfer, received.subspan(0, ranks_.shards * part.size()),
                         partials(next, true), {.order = {.divisor = 1}});
-        queue_->start({collective::all_to_all, across, partials(next, true).bytes.data(),
-                       partials(next, false).bytes.data(), part.size() * sizeof(float)},
+        queue_->start(transfer{collective::all_to_all, across, partials(next, true).bytes.data(),
+                               partials(next, false).bytes.data(), part.size() * sizeof(float)}
+                          .in_round_from(part.begin),
                       next % lanes);
       }
       if (next + 1 >= lanes) {

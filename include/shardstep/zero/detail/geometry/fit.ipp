@@ -95,15 +95,9 @@ inline std::string describe_change(const job_shape& job, const job_shape& other)
   return text;
 }
 
-/// The advice considers up to this many times the ranks.
-inline constexpr int most_growth = 1024;
-
-/// The cheapest change that fits on these ranks, then the fewest ranks that fit.
-inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape& job,
-                                           const machine& where) {
-  const auto fits = [&](const job_shape& other) {
-    return tightest_exceeded(plan_memory(model, other), other, where) == nullptr;
-  };
+/// The job on the same ranks, with each setting that may hold less: higher stages first, then fewer
+/// replicas.
+inline std::vector<job_shape> leaner_jobs(const job_shape& job) {
   std::vector<job_shape> candidates;
   for (int replicas = job.options.replicas; replicas > 0; --replicas) {
     for (int stage = job.stage.number(); stage <= 3 && job.options.replicas % replicas == 0;
@@ -119,6 +113,19 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
       }
     }
   }
+  return candidates;
+}
+
+/// The advice considers up to this many times the ranks.
+inline constexpr int most_growth = 1024;
+
+/// The cheapest change that fits on these ranks, then the fewest ranks that fit.
+inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape& job,
+                                           const machine& where) {
+  const auto fits = [&](const job_shape& other) {
+    return tightest_exceeded(plan_memory(model, other), other, where) == nullptr;
+  };
+  const std::vector<job_shape> candidates = leaner_jobs(job);
   // Sharding more costs less speed than offloading more.
   std::vector<job_shape> found;
   for (const tier states : {tier::device, tier::host, tier::disk}) {

@@ -19,7 +19,8 @@ inline std::size_t checked_count(const char* name, int value) {
 /// The ranks of one replica. Throws unless the replicas and the groups divide `ranks`.
 inline int checked_shards(const zero_options& options, int ranks) {
   if (options.replicas < 1 || ranks % options.replicas != 0) {
-    fail("replicas is ", options.replicas, "; give a number that divides the ", ranks, " ranks");
+    fail("replicas is ", options.replicas, "; give a divisor of the number of ranks, which is ",
+         ranks);
   }
   const int shards = ranks / options.replicas;
   if (const int size = options.group_size;

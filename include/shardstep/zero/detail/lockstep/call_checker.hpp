@@ -35,6 +35,8 @@ struct call_digest {
   std::uint32_t waiting = 0;
   /// 1 if a file of this rank has failed.
   std::uint32_t file_failed = 0;
+  /// It is not compared. A reduction in place has to tell every rank a number, and sends it here.
+  std::int64_t news = 0;
 
   /// It stands for the optimizer, and for all its calls since the ranks last waited for each other.
   [[nodiscard]] std::uint64_t tag() const {
@@ -87,6 +89,8 @@ class call_checker {
     }
   }
 
+  /// What each rank brought to the latest comparison.
+  [[nodiscard]] std::span<const call_digest> digests() const { return digests_; }
   [[nodiscard]] std::uint64_t comparisons() const { return comparisons_; }
 
   /// Runs `move` once its transfers are known to match the other ranks', or to find out that they

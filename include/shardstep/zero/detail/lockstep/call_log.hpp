@@ -116,7 +116,9 @@ inline std::string describe_difference(const layout& model, const ranks_call& od
       either_is(operation::save)
           ? "; saving is collective, so every rank must save at once"
           : concat("; every rank must make the same calls",
-                   either_is(operation::reduce) ? ", or at stages 0 and 1 set reduce_at_step" : "");
+                   either_is(operation::reduce) && !either_is(operation::gather)
+                       ? ", or at stages 0 and 1 set reduce_at_step"
+                       : "");
   if (its.what != first.what || its.subject != first.subject) {
     return concat("rank ", odd.rank, " is ", describe(model, its), " while rank ", usual.rank,
                   " is ", describe(model, first), advice);

@@ -42,20 +42,22 @@ class checked_queue {
   template <class Move>
   void transfer(traffic_kind kind, std::size_t bytes, const Move& move) const {
     count(kind, bytes);
-    submit_checked(comparison::unless_agreed, move);
+    submit_checked(if_any_unchecked(), move);
   }
 
-  /// The same for `meet(ranks)`, which uses the communicator itself. That cannot give way to a rank
-  /// that has strayed, so the calls are always compared first.
-  template <class Meet>
-  void transfer_in_place(std::size_t bytes, const Meet& meet) const {
+  /// The same for `read(ranks, digests)`, which has to hear from every rank before it can start.
+  /// The comparison of calls serves for that, and brings each rank's `news`.
+  template <class Read>
+  void transfer_in_place(std::size_t bytes, std::int64_t news, const Read& read) const {
     count(traffic_kind::gradients, bytes);
-    submit_checked(comparison::always, [meet, ranks = &lockstep_] { meet(ranks->ranks()); });
+    submit_checked(
+        comparison::always, [read, &all = lockstep_] { read(all.ranks(), all.checker_.digests()); },
+        news);
   }
 
   /// Collective. Checks the calls as a transfer would, and waits for that.
   void check_calls() const {
-    submit_checked(comparison::unless_agreed, [] {});
+    submit_checked(if_any_unchecked(), [] {});
     await();
   }
 
@@ -84,12 +86,20 @@ class checked_queue {
   }
 
   /// A fault in a file is shared in a comparison, so with files there is one for every transfer.
+  [[nodiscard]] comparison if_any_unchecked() const {
+    if (lockstep_.uses_files_) {
+      return comparison::always;
+    }
+    return lockstep_.has_unchecked_calls_ ? comparison::unless_agreed : comparison::never;
+  }
+
   template <class Move>
-  void submit_checked(comparison if_unchecked, const Move& move) const {
-    comparison when = lockstep_.has_unchecked_calls_ ? if_unchecked : comparison::never;
-    when = lockstep_.uses_files_ ? comparison::always : when;
-    submit([&checker = lockstep_.checker_, mine = lockstep_.digest_to_compare(false), when,
-            order = queue_->order(), move] { checker.run_transfers(mine, when, order, move); });
+  void submit_checked(comparison when, const Move& move, std::int64_t news = 0) const {
+    call_digest mine = lockstep_.digest_to_compare(false);
+    mine.news = news;
+    submit([&checker = lockstep_.checker_, mine, when, order = queue_->order(), move] {
+      checker.run_transfers(mine, when, order, move);
+    });
   }
 
   /// All ranks learn of lost state at the same point, so the communicator is still in order. That

@@ -54,6 +54,9 @@ class lockstep {
   template <class Body>
   auto local_call(Body body) {
     latch_.check();
+    if (transport* gpu = gpu_transport_of(ranks_)) {  // A watchdog's abort leaves garbage behind.
+      checker_.guard(log_.summarize().latest, [&] { gpu->check_progress({}); });
+    }
     return body();
   }
 

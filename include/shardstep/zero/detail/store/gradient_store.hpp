@@ -50,7 +50,8 @@ class gradient_store {
       }
     }
     if (!under_way() && !waits_for_step_) {
-      fail(nothing_reduced);
+      fail(nothing_reduced,
+           sums_locally_ ? ", or set reduce_at_step if only some ranks have one" : "");
     }
   }
 
