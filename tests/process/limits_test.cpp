@@ -46,9 +46,9 @@ void set_limit(decltype(RLIMIT_NOFILE) which, rlim_t value) {
   setrlimit(which, &limit);
 }
 
-void check_no_difference(const std::string& result) {
+void check_no_difference(const char* limit, const std::string& result) {
   if (result == cannot_be_set_up) {
-    WARN("skipped: " << Catch::getResultCapture().getCurrentTestName() << ", since " << result);
+    WARN("skipped: " << limit << ", since " << result);
   } else {
     CHECK(result == none);
   }
@@ -59,40 +59,46 @@ TEST_CASE("training goes on with the same bits when io_uring_enter keeps failing
   const bool from_the_start = GENERATE(true, false);
   const unsigned error = GENERATE(as<unsigned>{}, EPERM, EAGAIN);
   const scratch_folder folder;
-  check_no_difference(in_child([&]() -> std::string {
-    if (from_the_start && !refuse_io_uring_enter(error)) {
-      return cannot_be_set_up;
-    }
-    ss::single_rank rank;
-    trainer self(in_files(large_job(), folder.path()), rank);
-    self.iterate();
-    if (!from_the_start &&
-        (!self->file_io().starts_with("io_uring") || !refuse_io_uring_enter(error))) {
-      return cannot_be_set_up;
-    }
-    const std::string result = difference(self.finish(), expected);
-    return self->file_io().starts_with("plain reads and writes (") ? result : self->file_io();
-  }));
+  check_no_difference(
+      "a refused io_uring_enter", in_child([&]() -> std::string {
+        if (from_the_start && !refuse_io_uring_enter(error)) {
+          return cannot_be_set_up;
+        }
+        ss::single_rank rank;
+        trainer self(in_files(large_job(), folder.path()), rank);
+        self.iterate();
+        if (!from_the_start &&
+            (!self->file_io().starts_with("io_uring") || !refuse_io_uring_enter(error))) {
+          return cannot_be_set_up;
+        }
+        const std::string result = difference(self.finish(), expected);
+        return self->file_io().starts_with("plain reads and writes (") ? result : self->file_io();
+      }));
 }
 
 TEST_CASE("steps, saves and loads need no new thread") {
   const outcome expected = train(large_job());
-  check_no_difference(in_child([&]() -> std::string {
-    constexpr uid_t nobody = 65534;  // The limit does not bind root.
-    if ((geteuid() == 0 && setuid(nobody) != 0) || access("/dev/shm", W_OK) != 0) {
-      return cannot_be_set_up;
-    }
-    const scratch_folder folder("/dev/shm");  // On tmpfs, io_uring needs workers.
-    ss::single_rank rank;
-    trainer self(in_files(large_job(), folder.path()), rank);
-    set_limit(RLIMIT_NPROC, 0);
-    self.iterate();
-    load(*self.held, save(*self.held, folder.path()));
-    return difference(self.finish(), expected);
-  }));
+  check_no_difference(
+      "a limit on threads", in_child([&]() -> std::string {
+        constexpr uid_t nobody = 65534;  // The limit does not bind root.
+        if ((geteuid() == 0 && setuid(nobody) != 0) || access("/dev/shm", W_OK) != 0) {
+          return cannot_be_set_up;
+        }
+        const scratch_folder folder("/dev/shm");  // On tmpfs, io_uring needs workers.
+        ss::single_rank rank;
+        trainer self(in_files(large_job(), folder.path()), rank);
+        set_limit(RLIMIT_NPROC, 0);
+        self.iterate();
+        load(*self.held, save(*self.held, folder.path()));
+        return difference(self.finish(), expected);
+      }));
 }
 
 TEST_CASE("too many open files names the limit, in every call that opens one") {
+  if (std::getenv("UBSAN_OPTIONS") != nullptr) {  // NOLINT(concurrency-mt-unsafe): one thread
+    WARN("skipped: a limit of no open files, since UBSan opens a pipe to check each virtual call");
+    return;
+  }
   const alone here;
   const std::string saved = save(*here, here.folder);
   job unchecked = in_files(job_at(3, 1), here.folder);
@@ -121,17 +127,18 @@ TEST_CASE("a file on which a server holds a lease is waited for") {
   const std::string file = here.at("model.safetensors");
   export_weights(*here, file);
   const tensors weights = here.self.snapshot().weights;
-  check_no_difference(in_child([&]() -> std::string {
-    static const int server = open(file.c_str(), O_RDWR | O_CLOEXEC);
-    // The holder is told when someone opens the file, and gives up the lease a little later.
-    static_cast<void>(signal(SIGIO, [](int) { fcntl(server, F_SETLEASE, F_UNLCK); }));
-    if (fcntl(server, F_SETLEASE, F_WRLCK) != 0) {
-      return cannot_be_set_up;
-    }
-    here.self->initialize([](auto&&...) {});
-    load_weights(*here, file);
-    return difference(here.self.snapshot().weights, weights);
-  }));
+  check_no_difference(
+      "a lease on a file", in_child([&]() -> std::string {
+        static const int server = open(file.c_str(), O_RDWR | O_CLOEXEC);
+        // The holder is told when someone opens the file, and gives up the lease a little later.
+        static_cast<void>(signal(SIGIO, [](int) { fcntl(server, F_SETLEASE, F_UNLCK); }));
+        if (fcntl(server, F_SETLEASE, F_WRLCK) != 0) {
+          return cannot_be_set_up;
+        }
+        here.self->initialize([](auto&&...) {});
+        load_weights(*here, file);
+        return difference(here.self.snapshot().weights, weights);
+      }));
 }
 
 TEST_CASE("Slurm's limit on memory counts, even with no cgroup") {

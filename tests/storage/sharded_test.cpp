@@ -284,8 +284,8 @@ TEST_CASE("a checkpoint of format version 2 loads to the bit, and trains on") {
   }
   // Its release rounded with another random stream, so an unbroken run is only close.
   here.self.go_to(2);
-  CHECK_THAT(here.self.finish().weights[0],
-             Catch::Matchers::Approx(train(second_fixture_job(2)).weights[0]).margin(2e-3F));
+  CHECK(std::ranges::equal(here.self.finish().weights[0], train(second_fixture_job(2)).weights[0],
+                           [](float a, float b) { return std::fabs(a - b) <= 2e-3F; }));
 }
 
 }  // namespace

@@ -181,6 +181,7 @@ class nccl_session : public transport {
     const hub_address address = from_each(hub_ ? hub_->address() : hub_address{})[0];
     link_ = std::make_unique<hub_link>(address, static_cast<std::size_t>(rank_), timeout_);
     link_->start([this] { watch(); });
+    open({"construction"}, {});  // So rank 0 cannot leave before every rank has reached the hub.
   }
 
   /// Collective. Opens a call by comparing it with every other rank's, since NCCL does not notice a
@@ -292,14 +293,13 @@ class nccl_session : public transport {
   /// Empty unless what is queued can never end. A caller that is in a call is about to learn where
   /// the ranks parted, and is left to.
   [[nodiscard]] std::string reason_to_abort() const {
-    std::string reason = link_->failure();
-    if (reason.empty() && !link_->is_in_call()) {
-      const std::string strays = link_->strays();
-      reason = strays.empty()
-                   ? (has_strayed_ ? strayed : "")
-                   : strays + " made another call than the others; its own error says which";
+    if (std::string failure = link_->failure(); !failure.empty() || link_->is_in_call()) {
+      return failure;
     }
-    return reason;
+    if (const std::string strays = link_->strays(); !strays.empty()) {
+      return strays + " made another call than the others; its own error says which";
+    }
+    return has_strayed_ ? strayed : "";
   }
 
   /// CUDA may keep a query waiting for as long as the caller is stuck in it. So another thread
