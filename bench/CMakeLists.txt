@@ -52,6 +52,4 @@ if(TARGET shardstep::mpi)
   target_compile_options(network_benchmark PRIVATE -O1)  # The time goes into the library and MPI.
 endif()
 
-if(TARGET shardstep::cuda)
-  add_subdirectory(cuda)
-endif()
+add_subdirectory(cuda)

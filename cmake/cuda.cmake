@@ -27,7 +27,8 @@ function(_shardstep_define_cuda failure_variable)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "CUDA compiler" FORCE)
   endif()
-  _shardstep_add_component(cuda shardstep::shardstep CUDA::toolkit)
+  # NVTX loads a profiler with dlopen.
+  _shardstep_add_component(cuda shardstep::shardstep CUDA::toolkit ${CMAKE_DL_LIBS})
   # An offloaded update starts its threads from a .cu file. OpenMP's own target covers only C++.
   if(SHARDSTEP_USE_OPENMP AND TARGET OpenMP::OpenMP_CXX
      AND SHARDSTEP_NVCC_HOST_ID STREQUAL CMAKE_CXX_COMPILER_ID)

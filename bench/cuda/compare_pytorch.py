@@ -25,8 +25,8 @@ def seconds_for(work: Callable[[], object], wait: Callable[[], object]) -> float
     return statistics.median(rounds[1:]) / CALLS
 
 
-def pytorch_seconds(sizes: list[int], device: str) -> tuple[float, float]:
-    """Seconds for a step, and for a clip and a step."""
+def pytorch_seconds(sizes: list[int], device: str) -> tuple[float, float, float]:
+    """Seconds for a step, for a clip and a step, and for those with bf16 copies."""
     import torch
 
     weights = [torch.full((size,), TYPICAL_VALUE, device=device) for size in sizes]
@@ -39,7 +39,23 @@ def pytorch_seconds(sizes: list[int], device: str) -> tuple[float, float]:
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         optimizer.step()
 
-    return seconds_for(optimizer.step, wait), seconds_for(clip_and_step, wait)
+    halves = [weight.bfloat16() for weight in weights]
+    half_gradients = [half.clone() for half in halves]
+    gradients = [weight.grad for weight in weights]
+
+    def mixed_step() -> None:
+        """The fused step divides by `grad_scale`, so clipping needs no pass of its own."""
+        norm = torch.stack(torch._foreach_norm(half_gradients)).norm()
+        torch._foreach_copy_(gradients, half_gradients)
+        optimizer.grad_scale = norm.float().clamp(min=1.0)
+        optimizer.step()
+        torch._foreach_copy_(halves, weights)
+
+    return (
+        seconds_for(optimizer.step, wait),
+        seconds_for(clip_and_step, wait),
+        seconds_for(mixed_step, wait),
+    )
 
 
 def report(name: str, ours: float, theirs: float) -> None:
@@ -63,9 +79,10 @@ def main() -> None:
         return
 
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}")
-    step, clip_and_step = pytorch_seconds(ours["sizes"], "cuda")
+    step, clip_and_step, mixed_step = pytorch_seconds(ours["sizes"], "cuda")
     report("step", ours["step"], step)
     report("clip and step", ours["clip_and_step"], clip_and_step)
+    report("whole mixed step", ours["mixed_step"], mixed_step)
 
 
 if __name__ == "__main__":

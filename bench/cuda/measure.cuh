@@ -17,12 +17,11 @@ using ss::detail::check_cuda;
 inline void wait_for_gpu() { check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }
 
 /// Seconds for one `work()`: the median of several rounds of `calls` in a row, each from an idle
-/// GPU to an idle GPU, after one round to warm up. `prepare()` runs before each round, untimed.
-template <class Prepare, class Work>
-double seconds_for(int calls, Prepare prepare, Work work) {
+/// GPU to an idle GPU, after one round to warm up.
+template <class Work>
+double seconds_for(int calls, Work work) {
   std::array<double, 10> rounds{};
   for (double& seconds : rounds) {
-    prepare();
     wait_for_gpu();
     const auto start = std::chrono::steady_clock::now();
     for (int call = 0; call < calls; ++call) {
@@ -34,11 +33,6 @@ double seconds_for(int calls, Prepare prepare, Work work) {
   const std::span warm = std::span{rounds}.subspan(1);
   std::sort(warm.begin(), warm.end());
   return warm[warm.size() / 2] / calls;
-}
-
-template <class Work>
-double seconds_for(int calls, Work work) {
-  return seconds_for(calls, [] {}, work);
 }
 
 /// This byte, repeated, is about 0.0115 as a float or a bf16. Zeros would take the slow paths of

@@ -31,7 +31,8 @@ shardstep_add_test_library(shardstep_test_on_stand_in STATIC
 
 shardstep_add_test(cuda_kernel_test SOURCES calls.cpp kernel_runtime_test.cpp
   LIBRARIES shardstep_test_kernel_bits shardstep_test_on_stand_in)
-shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp zero_memory_test.cpp zero_streams_test.cpp
+shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp offload_test.cpp profiler_test.cpp zero_memory_test.cpp
+          zero_streams_test.cpp
   LIBRARIES shardstep_test_zero_bits shardstep_test_gpu_trainer shardstep_test_on_stand_in)
 include(dropped_waits.cmake)
 
@@ -39,7 +40,7 @@ if(SHARDSTEP_NCCL_HEADERS)
   shardstep_add_test_library(shardstep_test_nccl_bits OBJECT
     SOURCES nccl_bits_test.cpp nccl_ranks.cpp LIBRARIES shardstep_test_gpu shardstep_test_contract)
   target_include_directories(shardstep_test_nccl_bits SYSTEM PUBLIC ${SHARDSTEP_NCCL_HEADERS})
-  shardstep_add_test(nccl_test SOURCES nccl_failure_test.cpp
+  shardstep_add_test(nccl_test SOURCES nccl_failure_test.cpp nccl_lifetime_test.cpp
     LIBRARIES shardstep_test_nccl_bits shardstep_test_gpu_trainer shardstep_test_on_stand_in)
 else()
   shardstep_skip_test(nccl_test "it needs nccl.h")

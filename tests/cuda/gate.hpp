@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstddef>
 #include <memory>
 #include <string_view>
 #include <thread>
@@ -50,12 +51,15 @@ inline bool finishes(cudaStream_t queue) {
 inline constexpr std::array<std::string_view, 6> stream_names{"main",   "weights",   "gradients",
                                                               "states", "downloads", "uploads"};
 
-/// One of those, on the thread of a trainer whose main stream is `main`.
-inline cudaStream_t stream_named(std::string_view name, cudaStream_t main) {
+/// The stream that a trainer whose main stream is `main` created so many after that one.
+inline cudaStream_t stream_after(cudaStream_t main, std::ptrdiff_t distance) {
   const auto all = stand_in::streams_of_this_thread();
-  return all.at(
-      static_cast<std::size_t>((std::ranges::find(all, main) - all.begin()) +
-                               (std::ranges::find(stream_names, name) - stream_names.begin())));
+  return all.at(static_cast<std::size_t>(std::ranges::find(all, main) - all.begin() + distance));
+}
+
+/// One of `stream_names`. With offloaded weights, only the first two have those places.
+inline cudaStream_t stream_named(std::string_view name, cudaStream_t main) {
+  return stream_after(main, std::ranges::find(stream_names, name) - stream_names.begin());
 }
 
 }  // namespace test

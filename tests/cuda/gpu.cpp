@@ -22,12 +22,6 @@ void require(cudaError_t result) {
   }
 }
 
-int gpu_count() {
-  int count = 0;
-  require(cudaGetDeviceCount(&count));
-  return count;
-}
-
 stream::stream() { require(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking)); }
 
 stream::~stream() {

@@ -24,8 +24,9 @@ void on_gpu(const std::function<void()>& body);
 /// The same, under each of the stand-in's ways of being awkward.
 void on_gpu_every_way(const std::function<void()>& body);
 
-/// How many ranks NCCL can have: it takes a GPU for each.
-int gpu_count();
+/// How many of NCCL's ranks may be threads of this process. On real GPUs, one thread's allocation
+/// can block another's launch while a kernel of NCCL's spins, and so hang both.
+int most_nccl_threads();
 
 /// A stream that does not take turns with the default one. Its destructor waits for it.
 class stream {

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <random>
 #include <set>
 #include <string>
 #include <vector>
@@ -11,6 +14,7 @@
 #include <shardstep/cuda.cuh>
 
 #include "cuda/calls.hpp"
+#include "cuda/gate.hpp"
 #include "cuda/on_stand_in.hpp"
 #include "support/calls.hpp"
 #include "support/catch.hpp"
@@ -136,6 +140,125 @@ TEST_CASE("host memory is refused before any launch, unless the GPU can reach it
     refused([&] { static_cast<void>(ss::grad_norm(gpu, arrays[1])); });
     refused([&] { ss::convert(gpu, arrays[0], copy.m.as<float>()); });
     refused([&] { ss::convert(gpu, copy.m.as<float>(), arrays[0]); });
+  });
+}
+
+TEST_CASE("another GPU's memory is refused, and a list stays on its own GPU") {
+  on_gpu([] {
+    const stream queue;
+    std::vector<tensor> host{random_tensor(listed, 5)};
+    const std::vector<gpu_tensor> copies = upload(queue, host);
+    const auto list = gpu::make_list(queue, listed.rule, copies);
+    require(cudaSetDevice(2));
+    CHECK_THAT(refusal([&] { gpu::grad_norm(nullptr, copies[0].gradient); }),
+               contains("is on GPU 0") && contains("cudaSetDevice(0)"));
+    list->step({.step = 1});
+    list->step_with_state({});
+    CHECK(list->report().grad_norm == list->grad_norm());
+    CHECK(ss::detail::current_gpu() == 2);
+    require(cudaSetDevice(0));
+  });
+}
+
+TEST_CASE(
+    "a container uploads offloaded weights only after the caller's kernels have written them") {
+  on_stand_in({.timing = stand_in::pace::lazy}, [] {
+    const stream queue;
+    const ss::cuda gpu{.stream = queue};
+    ss::layout model;
+    model.add_unit("w", {{.name = "w", .shape = {300}}});
+    const ss::partition split(model, ss::zero<3>{}, 0, 1);
+    ss::single_rank alone;
+    ss::parameter_shard<ss::precision::fp32, ss::cuda> weights(
+        split, alone, {.offload = ss::offload_options::to(ss::tier::host, ss::zero<3>{})}, gpu);
+    weights.initialize([](ss::tensor_id, std::size_t, std::span<float> values) {
+      std::ranges::fill(values, 1.0F);
+    });
+    ss::detail::backend<ss::cuda>::zero(gpu, weights.owned(split.owned_pieces().front()));
+    weights.publish();
+    const auto gathered = weights.gather(ss::unit_id{0});
+    // Lets the upload run as early as it can.
+    require(cudaStreamSynchronize(stream_after(queue, 2)));
+    CHECK(ss::grad_norm(gpu, gathered[0]) == 0);
+  });
+}
+
+TEST_CASE("the norm needs no memory pool") {
+  on_stand_in({.has_memory_pools = false}, [] {
+    const stream queue;
+    tensor host = fresh_tensor(fp32_adamw, 4, 0.0F, 1.5F);
+    const gpu_tensor copy(queue, host);
+    CHECK(gpu::grad_norm(queue, copy.gradient) == 3.0);
+    CHECK(cudaGetLastError() == cudaSuccess);
+  });
+}
+
+/// Overwrites the gradient once the norm's threads have read it, so a second read would show.
+struct spoiling_group : stand_in::host_group {
+  std::span<float> gradient;
+  mutable int barriers = 0;
+
+  template <class Work>
+  void each_thread(Work work) const {
+    host_group::each_thread(work);
+    if (++barriers == 2) {
+      std::ranges::fill(gradient, 1e-30F);
+    }
+  }
+};
+
+TEST_CASE("the norm reads a block of zeros once, and only tiny values again") {
+  using tensors = ss::detail::one_tensor<const float*>;
+  using body = ss::detail::norm_body<float, tensors>;
+  const std::size_t size = GENERATE(256U, 100U);
+  for (const float last : {0.0F, -0.0F, 1e-30F}) {
+    std::vector<float> gradient(size);
+    gradient.back() = last;
+    ss::detail::exact_sum total;
+    body::shared memory{};
+    std::minstd_rand random;  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+    body{tensors::of(gradient.data(), size), &total}(spoiling_group{{0, 1, random}, gradient},
+                                                     memory);
+    CHECK((ss::squared_norm(total).norm() != 0) == (last != 0));
+  }
+}
+
+TEST_CASE("moment blocks have the CPU's bits at any length and alignment, with NaNs among them") {
+  struct arrays {
+    std::vector<ss::bf16> weights;
+    std::vector<std::int8_t> remainders;
+    std::vector<ss::moment_block> moments;
+  };
+  const std::size_t skipped = GENERATE(0U, 1U);
+  const std::size_t size = GENERATE(1U, 33U, 256U, 8192U + 75U);
+  std::vector<ss::bf16> gradient(skipped + size);
+  arrays start{gradient, std::vector<std::int8_t>(gradient.size()),
+               std::vector<ss::moment_block>(ss::moment_block::count_for(size))};
+  for (std::size_t i = 0; i < gradient.size(); ++i) {
+    const float special = special_magnitudes.at(i / 41 % special_magnitudes.size());
+    gradient[i] = ss::bf16(i % 41 == 7 ? special : std::sin(static_cast<float>(i)));
+  }
+  const auto stepped = [&](auto device, const std::function<void()>& wait) {
+    arrays mine = start;
+    for (int step = 1; step <= 2; ++step) {
+      ss::step(device, ss::adamw{}, {.step = step},
+               ss::split_weights{std::span{mine.weights}.subspan(skipped),
+                                 std::span{mine.remainders}.subspan(skipped)},
+               std::span<const ss::bf16>{gradient}.subspan(skipped), std::span{mine.moments});
+    }
+    wait();
+    return mine;
+  };
+  const arrays expected = stepped(ss::cpu<>{.threads = 1}, [] {});
+  on_stand_in({.reads_pageable_memory = true}, [&] {
+    const stream queue;
+    const arrays actual = stepped(ss::cuda{.stream = queue}, [&] { queue.wait(); });
+    CHECK(std::ranges::equal(as_bytes(std::span{actual.moments}),
+                             as_bytes(std::span{expected.moments})));
+    CHECK(std::ranges::equal(actual.weights, expected.weights, [](ss::bf16 a, ss::bf16 b) {
+      return a.bits() == b.bits() ||
+             (std::isnan(static_cast<float>(a)) && std::isnan(static_cast<float>(b)));
+    }));
   });
 }
 

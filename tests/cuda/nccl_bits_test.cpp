@@ -16,12 +16,11 @@ namespace {
 static_assert(ss::communicator<ss::nccl_communicator>);
 
 bool has_gpus_for(int ranks) {
-  int count = 0;
-  on_gpu([&] { count = gpu_count(); });
-  if (count < ranks) {
-    WARN("skipped: NCCL on " << ranks << " ranks, for want of GPUs");
+  on_gpu([] {});
+  if (ranks > most_nccl_threads()) {
+    WARN("skipped: NCCL on " << ranks << " threads; on real GPUs its ranks are processes");
   }
-  return count >= ranks;
+  return ranks <= most_nccl_threads();
 }
 
 TEST_CASE("NCCL keeps the communicator's contract, blocking or not") {
@@ -105,6 +104,12 @@ TEST_CASE("NCCL's own reduction has them where every sum is exact") {
                                           nccl_launcher(false)) == none);
       });
     }
+  }
+}
+
+TEST_CASE("and between two ranks or two replicas, whose values have only one sum") {
+  if (has_gpus_for(2)) {
+    gpu::check_native_pairs(nccl_launcher());
   }
 }
 

@@ -30,6 +30,8 @@ void on_stand_in(const stand_in::settings& chosen, const std::function<void()>& 
   stand_in::reset();
 }
 
+int most_nccl_threads() { return stand_in::gpu_count; }
+
 void on_gpu(const std::function<void()>& body) { on_stand_in({.seed = next_seed()}, body); }
 
 void on_gpu_every_way(const std::function<void()>& body) {

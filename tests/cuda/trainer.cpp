@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -113,7 +114,7 @@ void trainer::forward(int micro_batch) {
   }
 }
 
-void trainer::backward(int micro_batch) {
+void trainer::backward(int micro_batch, const std::function<void(ss::unit_id)>& before_unit) {
   const std::vector<ss::unit_id>& units = run_.how.layout.units();
   const auto open = [&](ss::unit_id id) {
     phase = "gradients";
@@ -122,6 +123,9 @@ void trainer::backward(int micro_batch) {
   handle tied = open(units.front());
   add_gradients(*tied, units.front(), micro_batch, {0, 2});
   for (auto id = units.rbegin(); id != units.rend(); ++id) {
+    if (before_unit) {
+      before_unit(*id);
+    }
     if (!omits(iteration(), micro_batch, *id)) {
       look_at(*id, micro_batch, seen_backwards_);
       const bool is_tied = *id == units.front();
@@ -234,13 +238,16 @@ void on_threads(int size, const std::function<void(ss::communicator_ref)>& work)
 std::string difference_in_training(const job& run, const outcome& expected,
                                    const std::function<outcome(trainer&)>& script,
                                    const launcher& launch) {
-  std::vector<outcome> outcomes(static_cast<std::size_t>(run.ranks));
+  // A rank that is another process leaves its place empty here, and checks its own.
+  std::vector<std::optional<outcome>> outcomes(static_cast<std::size_t>(run.ranks));
   launch(run.ranks, [&](ss::communicator_ref ranks) {
     trainer self(run, ranks);
     outcomes[static_cast<std::size_t>(ranks.rank())] = script(self);
   });
   for (std::size_t rank = 0; rank < outcomes.size(); ++rank) {
-    if (const std::string found = difference(outcomes[rank], expected); found != none) {
+    const std::optional<outcome>& seen = outcomes[rank];
+    if (const std::string found = seen ? difference(*seen, expected) : std::string{none};
+        found != none) {
       return "rank " + std::to_string(rank) + ": " + found;
     }
   }

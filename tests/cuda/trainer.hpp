@@ -33,7 +33,7 @@ class trainer {
   /// The first one initializes the weights.
   void forward(int micro_batch = 0);
   /// The first unit is tied: its gradients are open throughout, and written at both ends.
-  void backward(int micro_batch = 0);
+  void backward(int micro_batch = 0, const std::function<void(ss::unit_id)>& before_unit = {});
   void step();
   void iterate();
   /// Runs the iterations that are left, and collects what the CPU's trainer does.

@@ -61,4 +61,13 @@ void check_stages(int ranks, const launcher& launch) {
   }
 }
 
+void check_native_pairs(const launcher& launch) {
+  job run = eventful(job_at(3, 2, offload::none, ss::precision_id::fp32));
+  run.how.options.reduction = ss::reduction_method::native;
+  for (const int replicas : {1, 2}) {
+    run.how.options.replicas = replicas;
+    check_bits(run, launch);
+  }
+}
+
 }  // namespace test::gpu

@@ -14,4 +14,7 @@ void check_bits(const job& run, const launcher& launch = on_threads);
 /// Every stage and offload, with accumulation and overflows, has the bits of the CPU's optimizer.
 void check_stages(int ranks, const launcher& launch);
 
+/// So does the native reduction, on two ranks and on two replicas of one.
+void check_native_pairs(const launcher& launch);
+
 }  // namespace test::gpu

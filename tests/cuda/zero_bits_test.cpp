@@ -41,10 +41,23 @@ TEST_CASE("split weights, random rounding and moment blocks have the CPU's bits"
   }
 }
 
-TEST_CASE("the offload's chunk size changes no bit") {
+TEST_CASE("so do moment blocks in which one variance overflows, or all vanish") {
+  job run = job_at(2, 1, offload::none, ss::precision_id::compact);
+  run.how.options.max_grad_norm = 0;
+  run.gradient = [plain = run](const site& at) {
+    const bool overflows = at.iteration == 1 && at.index % 97 == 3;
+    return overflows ? 1e30F : plain.gradient_at(at) * (at.index / 64 % 3 == 0 ? 1e-22F : 1.0F);
+  };
+  const outcome expected = train(run);
+  on_gpu([&] { CHECK(difference_in_training(run, expected) == none); });
+}
+
+TEST_CASE("the offload's chunk size changes no bit, nor when gradients go down") {
   for (const std::size_t chunk_size : {std::size_t{1}, std::size_t{1000}, SIZE_MAX}) {
     job run = eventful(job_at(2, 1, offload::states));
     run.how.options.offload.chunk_size = chunk_size;
+    check_bits(run);
+    run.how.options.offload.download_early = false;
     check_bits(run);
   }
 }
@@ -64,8 +77,10 @@ TEST_CASE("a GPU rank that offloads to files has the CPU's bits") {
     const auto precision = choice % 3 == 0 ? ss::precision_id::fp32 : ss::precision_id::mixed_fp16;
     job run =
         eventful(job_at(std::min(1 + choice, 3), choice == 4 ? 1 : 2, offload::none, precision));
-    if (choice == 0) {  // More chunks than the ring holds.
-      run.how.layout.add_unit("large", {{.name = "large", .shape = {330'000}}});
+    if (choice == 0 || choice == 4) {  // More chunks and windows than the rings hold.
+      run.how.options.buckets.update_wave = 1;
+      run.how.layout.add_unit("large",
+                              {{.name = "large", .shape = {choice == 0 ? 330'000U : 150'000U}}});
     }
     ss::offload_options& files = run.how.options.offload;
     files = ss::offload_options::to(ss::tier::disk, ss::zero_stage{run.how.stage}, folder.path());

@@ -56,9 +56,29 @@ TEST_CASE("65 MiB of states pin 65 MiB, and not the next power of two") {
     const std::size_t before = stand_in::count().pinned_bytes;
     job coarse = run;
     coarse.how.options.offload.chunk_size = 1 << 16;
+    coarse.how.options.offload.download_early = false;
     const auto held = make_optimizer(coarse.how, alone, queue);
     CHECK_THAT(static_cast<double>(stand_in::count().pinned_bytes - before),
                WithinRel(1.0 * bytes, 0.02));
+  });
+}
+
+TEST_CASE("a job that has no room for all gradients on the host runs without, and says so") {
+  job run = job_at(2, 2, offload::states);
+  job lean = run;
+  lean.how.options.offload.download_early = false;
+  run.how.options.budget.host = 2 * plan_of(lean).pinned.total();
+  on_gpu([&] {
+    std::vector<std::string> fits;
+    const std::string notice = standard_error_of([&] {
+      fits = on_ranks(2, [&](ss::communicator_ref ranks) {
+        const stream queue;
+        return make_optimizer(run.how, ranks, queue)->memory() == plan_of(lean) ? "yes" : "no";
+      });
+    });
+    CHECK(fits == std::vector<std::string>(2, "yes"));
+    CHECK_THAT(notice, contains("the memory budget") && contains("download_early"));
+    CHECK(std::ranges::count(notice, '\n') == 1);
   });
 }
 

@@ -3,30 +3,20 @@
 
 #include <cstddef>
 #include <future>
+#include <memory>
 #include <set>
 #include <string>
 
 #include "cuda/gate.hpp"
 #include "cuda/on_stand_in.hpp"
+#include "cuda/probe.hpp"
 #include "cuda/trainer.hpp"
+#include "io/calls.hpp"
 #include "support/catch.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace test::gpu {
 namespace {
-
-/// Runs `probe` on each rank after one iteration, and checks the bits of the whole run.
-void check_with(const job& run, const std::function<bool(trainer&)>& probe) {
-  CAPTURE(name_of(run));
-  const auto script = [&](trainer& self) {
-    self.iterate();
-    require(cudaStreamSynchronize(self.queue()));
-    if (!probe(self)) {
-      throw std::runtime_error("the probe failed");
-    }
-    return self.finish();
-  };
-  on_gpu([&] { CHECK(difference_in_training(run, train(run), script) == none); });
-}
 
 TEST_CASE("a gather runs beside the kernels of the unit before") {
   for (const offload what : {offload::none, offload::weights}) {
@@ -72,94 +62,51 @@ TEST_CASE("the host queues whole passes without waiting for its stream") {
   }
 }
 
-/// One rank and whole chunks, so that bytes can be counted exactly.
-constexpr std::size_t chunk = 512;
-constexpr std::size_t parameters = 10 * chunk;
-constexpr std::size_t norm_bytes = sizeof(ss::squared_norm);
-
-job counted_job(int stage, offload what) {
-  job run = job_at(stage, 1, what);
-  run.how.layout = {};
-  run.how.layout.add_unit("a", {{.name = "a", .shape = {7 * chunk}}});
-  run.how.layout.add_unit("b", {{.name = "b", .shape = {3 * chunk}}});
-  run.how.options.offload.chunk_size = chunk;
-  return run;
+TEST_CASE("an optimizer stays on its GPU, whichever thread steps, saves or destroys it") {
+  const scratch_folder folder;
+  const job run = job_at(3, 1, GENERATE(offload::none, offload::weights));
+  const outcome expected = train(run);
+  on_gpu([&] {
+    // A new thread starts on GPU 0, and must be left there.
+    const auto on_new_thread = [](const std::function<void()>& work) {
+      CHECK(std::async(std::launch::async, [&] {
+              work();
+              int gpu = -1;
+              require(cudaGetDevice(&gpu));
+              return gpu;
+            }).get() == 0);
+    };
+    require(cudaSetDevice(3));
+    ss::single_rank alone;
+    auto self = std::make_unique<trainer>(run, alone);
+    self->forward();
+    self->backward();
+    on_new_thread([&] {
+      self->step();
+      load(*self->operator->(), save(*self->operator->(), folder.path()));
+      (*self)->gather(ss::unit_id{1});
+      (*self)->reduce((*self)->gradients(ss::unit_id{1}));
+      (*self)->discard_gradients();
+    });
+    CHECK(difference(self->finish(), expected) == none);
+    on_new_thread([&] { self.reset(); });
+    require(cudaSetDevice(0));
+  });
 }
 
-TEST_CASE("offload downloads, updates and uploads different chunks at once") {
-  // While one direction stands still, the rest of the pipeline fills up, three chunks deep.
-  const auto fills = [](const char* stopped, std::size_t down, std::size_t up) {
-    check_with(counted_job(2, offload::states), [&](trainer& self) {
-      self.forward();
-      self.backward();
-      stand_in::reset();
-      const gate stop(stream_named(stopped, self.queue()));
-      auto watcher = std::async(std::launch::async, [&] {
-        const bool filled = eventually([&] {
-          const stand_in::counters now = stand_in::count();
-          return now.bytes_to_host == norm_bytes + 2 * chunk * down &&
-                 now.bytes_to_device == 2 * chunk * up;
-        });
-        stop.open();
-        return filled;
-      });
-      self.step();
-      return watcher.get();
-    });
-  };
-  fills("downloads", 3, 0);
-  fills("uploads", 6, 3);
-}
-
-TEST_CASE("an iteration allocates nothing, and moves 4 bytes a parameter if offloaded") {
-  struct traffic {
-    offload what;
-    std::size_t down;
-    std::size_t up;
-  };
-  // Offloaded weights go up when they are gathered. These few units each have a buffer of their
-  // own, and so stay between the passes.
-  for (const traffic& expected : {traffic{offload::none, 0, 0},
-                                  {offload::states, 2 * parameters, 2 * parameters},
-                                  {offload::weights, 2 * parameters, 2 * parameters}}) {
-    CAPTURE(expected.what);
-    check_with(counted_job(3, expected.what), [&](trainer& self) {
-      stand_in::reset();
-      self.forward();
-      self.backward();
-      CHECK(stand_in::count().host_waits + stand_in::count().host_polls == 0);
-      self.step();
-      const stand_in::counters used = stand_in::count();
-      CHECK(used.allocations == 0);
-      CHECK(used.pageable_copies == 1);
-      CHECK(used.bytes_to_host == norm_bytes + expected.down);
-      CHECK(used.bytes_to_device == expected.up);
-      return true;
-    });
-  }
-}
-
-TEST_CASE("offload pins exactly what it needs, and takes that off the GPU") {
-  constexpr std::size_t ring = 3 * chunk * 2;
-  for (const auto& [what, pinned] : {std::pair<offload, std::size_t>{offload::none, 0},
-                                     {offload::states, 12 * parameters + 2 * ring},
-                                     {offload::weights, 14 * parameters + ring}}) {
-    CAPTURE(what);
-    const job run = counted_job(3, what);
-    on_gpu([&, expected = pinned] {
-      const stream queue;
-      ss::single_rank alone;
-      const stand_in::counters before = stand_in::count();
-      const auto held = make_optimizer(run.how, alone, queue);
-      const stand_in::counters after = stand_in::count();
-      CHECK(after.pinned_bytes - before.pinned_bytes == expected);
-      CHECK(held->memory().pinned.total() == expected);
-      // Beyond the report, there are only a table of tensors and a partial norm for each stream.
-      const std::size_t reported = held->memory().device.total();
-      CHECK(after.device_bytes - before.device_bytes >= reported);
-      CHECK(after.device_bytes - before.device_bytes <= reported + 2048);
-    });
-  }
+TEST_CASE("a stream of another GPU than the current one is refused, with the cure") {
+  on_gpu([] {
+    const stream queue;
+    ss::single_rank alone;
+    require(cudaSetDevice(1));
+    CHECK_THAT(error_of([&] {
+                 make_optimizer(job_at(0, 1).how, alone, queue)
+                     ->gradients(ss::unit_id{0})
+                     ->add(ss::tensor_id{0}, {}, nullptr, 1);
+               }),
+               contains("cudaSetDevice"));
+    require(cudaSetDevice(0));
+  });
 }
 
 TEST_CASE("a CUDA failure on one rank is an error, and frees nothing in flight") {

@@ -5,14 +5,15 @@ endif()
 
 add_executable(cuda_count_gpus EXCLUDE_FROM_ALL count_gpus.cu)
 
-# Every kernel, for the architectures that we support. ptxas refuses one that spills, and
-# check_ptx.py reads the PTX that is kept.
+# Every kernel, for the architectures that we support. ptxas refuses one that spills or has other
+# local memory, and check_ptx.py reads the PTX that is kept.
 set(kept ${CMAKE_CURRENT_BINARY_DIR}/kept)
 file(MAKE_DIRECTORY ${kept})
 add_executable(cuda_all_kernels EXCLUDE_FROM_ALL all_kernels.cu)
 set_target_properties(cuda_all_kernels PROPERTIES CUDA_ARCHITECTURES "80-real;90-real")
 target_compile_options(cuda_all_kernels PRIVATE
-  -Xptxas=--warn-on-spills,--warning-as-error --keep --keep-dir=${kept})
+  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
+  --keep --keep-dir=${kept})
 target_link_libraries(cuda_all_kernels PRIVATE shardstep::cuda shardstep_warnings)
 
 # Each header alone, and twice for its guard. Stopping at PTX is several times as fast.

@@ -68,6 +68,8 @@ int main() {
   detail::instantiate_lean<adam, precision::split>();
   detail::instantiate_lean<adamw, precision::pure_bf16>();
   detail::instantiate_lean<adamw, precision::compact>();
+  detail::instantiate_lean<adam, precision::compact::with_gradient<float>>();
+  detail::instantiate_lean<adamw, precision::policy<float, float, moment_block>>();
   detail::instantiate_lean<lion, precision::compact>();
   detail::instantiate_lean<adagrad, precision::policy<fp16, fp16, bf16>>();
   detail::instantiate_elements<float, bf16, fp16>();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 #include <iostream>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -33,8 +34,15 @@ answer answer_to(const question& asked) {
     found.shared_memory = limit.available;
   }
   if (asked.parameters) {
-    found.memory = ss::plan_memory(found.asked.model, found.asked.job);
-    found.problem = ss::why_it_does_not_fit(found.asked.model, found.asked.job, found.asked.where);
+    scenario& run = found.asked;
+    if (const std::string notice =
+            ss::detail::why_not_download_early(run.model, run.job, run.where);
+        !notice.empty()) {
+      run.job.options.offload.download_early = false;
+      run.notes.push_back(notice);
+    }
+    found.memory = ss::plan_memory(run.model, run.job);
+    found.problem = ss::why_it_does_not_fit(run.model, run.job, run.where);
   }
   return found;
 }

@@ -44,7 +44,7 @@ class nccl_communicator final : public detail::nccl_session {
   }
 
   ~nccl_communicator() override {
-    if (home.is_away()) {
+    if (home.is_away() || is_stuck()) {
       detail::never_destroy(stream_, on_host_, on_device_);
     }
   }
@@ -112,7 +112,50 @@ class nccl_communicator final : public detail::nccl_session {
     return true;
   }
 
+  /// For the library's own use. NCCL connects on first use, with gigabytes of buffers on a host of
+  /// eight GPUs. It has other algorithms for larger messages, each with its own connections, so
+  /// this makes a trial at every eighth of the largest size.
+  void prepare(detail::team among, detail::collective kind, std::size_t bytes) override {
+    require_own_gpu(detail::current_gpu());
+    split_for(among, kind);
+    // A peer's channels are all connected at once, whatever the size.
+    constexpr std::size_t granule = 16;
+    const std::size_t least = granule * among.size;
+    const std::size_t most =
+        kind == detail::collective::all_to_all ? least : std::clamp(bytes, least, largest_trial);
+    detail::allocation<std::byte> scratch = memory_for_trial(most);
+    detail::allocation<std::byte>& room = scratch.size() > 0 ? scratch : on_device_;
+    std::size_t slot = std::min(most, room.size() / 2) / least * granule;
+    run_and_wait(room, [&] {
+      std::byte* const received = room.data() + (among.size * slot);
+      detail::check_cuda(cudaMemsetAsync(room.data(), 0, among.size * slot, stream_.get()),
+                         "cudaMemsetAsync");
+      for (; slot > 0; slot = slot / 8 / granule * granule) {
+        run({kind, among, room.data(), received, slot}, stream_.get());
+      }
+    });
+  }
+
+  /// For the library's own use; see `transport`.
+  void prepare_to_read(std::size_t senders) override {
+    exchange(0, 0, [&](const std::byte* sent, std::byte* received) {
+      return ncclBroadcast(sent, received, half(), ncclUint8, 0, borrowed_comm(), stream_.get());
+    });
+    exchange(0, 0, [&](const std::byte* sent, std::byte* received) {
+      return detail::queue_group(senders - 1, [&](std::size_t k) {
+        const auto sender = static_cast<int>(k + 1);
+        if (rank() == 0) {
+          return ncclRecv(received + k, 1, ncclUint8, sender, borrowed_comm(), stream_.get());
+        }
+        return rank() == sender ? ncclSend(sent, 1, ncclUint8, 0, borrowed_comm(), stream_.get())
+                                : ncclSuccess;
+      });
+    });
+  }
+
  private:
+  /// NCCL has long settled on its algorithm for large messages by this size.
+  static constexpr std::size_t largest_trial = std::size_t{1} << 26U;
   static constexpr std::size_t staging_bytes = std::size_t{1} << 22U;
 
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size()); }
@@ -123,6 +166,23 @@ class nccl_communicator final : public detail::nccl_session {
   [[nodiscard]] std::span<std::byte> outgoing() const { return {on_host_.data(), half()}; }
   [[nodiscard]] std::span<std::byte> incoming() const { return {on_host_.data() + half(), half()}; }
   [[nodiscard]] std::size_t half() const { return ranks() * chunk_; }
+
+  /// Collective. Room to send and to receive so many bytes. There is none if the staging buffer has
+  /// it, or if any rank's GPU is too full, which is then for the fit check to report.
+  [[nodiscard]] detail::allocation<std::byte> memory_for_trial(std::size_t bytes) {
+    detail::allocation<std::byte> made;
+    if (bytes <= half()) {
+      return made;
+    }
+    try {
+      made = {2 * bytes, &detail::device_memory};
+    } catch (const resource_error&) {  // NOLINT(bugprone-empty-catch): all ranks learn of it below
+    }
+    if (std::ranges::min(gather_values(*this, made.size())) == 0) {
+      made = {};
+    }
+    return made;
+  }
 
   void gather_on_gpu(std::span<const std::byte> mine, std::span<std::byte> to) {
     detail::for_each_chunk({0, mine.size()}, chunk_, [&](index_range chunk) {
@@ -152,12 +212,22 @@ class nccl_communicator final : public detail::nccl_session {
   template <class Queue>
   void exchange(std::size_t sending, std::size_t receiving, Queue queue) {
     std::byte* received = on_device_.data() + half();
-    try {
-      require_alive();
+    run_and_wait(on_device_, [&] {
       detail::copy_async(stream_.get(), outgoing().data(), on_device_.data(), sending);
       launch(borrowed_comm(), "a message between hosts", stream_.get(),
              [&] { return queue(on_device_.data(), received); });
       detail::copy_async(stream_.get(), received, incoming().data(), receiving);
+    });
+  }
+
+  /// Waits for what `work` queues. After a failure, memory that may still be `in_use` is never
+  /// freed.
+  template <class Work>
+  void run_and_wait(detail::allocation<std::byte>& in_use, Work work) {
+    try {
+      require_alive();
+      const detail::gpu_scope here = on_own_gpu();
+      work();
       detail::poll([&] { return detail::is_done(cudaStreamQuery(stream_.get())); },
                    [&](std::chrono::duration<double> waited) { check_progress(waited); });
       // A collective that failed can still let its stream finish.
@@ -165,6 +235,7 @@ class nccl_communicator final : public detail::nccl_session {
     } catch (const error& failure) {
       abort(failure.what());
       if (!detail::drains_within(stream_.get(), detail::abort_patience)) {
+        in_use.abandon();
         on_host_.abandon();
         on_device_.abandon();
         detail::report_abandoned_memory();

@@ -148,11 +148,13 @@ class squared_norm {
       const std::uint32_t quiet_bit = sum_.nan_blocks != 0 ? 0x0040'0000U : 0U;
       return static_cast<double>(detail::float_from(detail::float_infinity_bits | quiet_bit));
     }
-#if !defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__)
+    double total = 0.0;
+#else
     const detail::default_float_environment mode;
-#endif
     // Volatile, so that the arithmetic stays between the two changes of mode.
     volatile double total = 0.0;
+#endif
     for (std::size_t i = detail::exact_sum::digit_count; i-- > 0;) {
       total = (total * 0x1p32) + static_cast<double>(sum_.digits[i]);
     }

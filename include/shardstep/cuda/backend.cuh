@@ -22,13 +22,21 @@
 
 namespace shardstep::detail {
 
-/// Launches the norm kernel into stream-ordered scratch memory, and waits for the result.
+/// Launches the norm kernel into scratch memory, and waits for the result. The memory is from the
+/// stream's pool, unless the GPU has no pools, as some virtual ones do not.
 template <element_type T, class Tensors>
 squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
   void* scratch = nullptr;
-  check_cuda(cudaMallocAsync(&scratch, sizeof(exact_sum), stream), "cudaMallocAsync");
-  const auto release = [stream](exact_sum* memory) {
-    check_cuda_release(cudaFreeAsync(memory, stream), "cudaFreeAsync");
+  const cudaError_t pooled = cudaMallocAsync(&scratch, sizeof(exact_sum), stream);
+  if (pooled == cudaErrorNotSupported) {
+    static_cast<void>(cudaGetLastError());
+    check_cuda(cudaMalloc(&scratch, sizeof(exact_sum)), "cudaMalloc");
+  } else {
+    check_cuda(pooled, "cudaMallocAsync");
+  }
+  const auto release = [=](exact_sum* memory) {
+    check_cuda_release(pooled == cudaSuccess ? cudaFreeAsync(memory, stream) : cudaFree(memory),
+                       "freeing the norm's memory");
   };
   const std::unique_ptr<exact_sum, decltype(release)> total(static_cast<exact_sum*>(scratch),
                                                             release);

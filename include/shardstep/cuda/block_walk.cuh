@@ -69,7 +69,8 @@ struct many_tensors {
 };
 
 /// One thread's share of a block that starts at index `start`, as `body.operator()<Lane>(i)`. A
-/// warp's accesses are contiguous either way: 16 bytes a thread if `aligned`, else one element.
+/// warp covers one contiguous range either way: a vector for each thread if `aligned`, else one
+/// element. Beside 16-bit arrays, a thread takes its vector of floats in two accesses.
 template <class VectorLane, class Body>
 SHARDSTEP_INLINE void walk_block(unsigned thread, std::size_t start, unsigned size, bool aligned,
                                  const Body& body) {

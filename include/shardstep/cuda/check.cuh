@@ -28,6 +28,9 @@ namespace shardstep::detail {
       fail<resource_error>(what, "; add this GPU to CMAKE_CUDA_ARCHITECTURES");
     case cudaErrorMemoryAllocation:
       fail<resource_error>(what, "; use a higher ZeRO stage, offload, or more ranks");
+    case cudaErrorInvalidResourceHandle:
+      fail<device_error>(what, "; the stream may be on another GPU than this thread, so call ",
+                         "cudaSetDevice first");
     default:
       fail<device_error>(what);
   }
@@ -49,16 +52,27 @@ inline void check_cuda_release(cudaError_t result, const char* call) noexcept {
   }
 }
 
+inline int current_gpu() {
+  int gpu = 0;
+  check_cuda(cudaGetDevice(&gpu), "cudaGetDevice");
+  return gpu;
+}
+
 /// Refuses memory that a kernel cannot reach. Touching it would poison the whole CUDA context.
 inline void check_reachable(const void* address) {
   cudaPointerAttributes attributes{};
   check_cuda(cudaPointerGetAttributes(&attributes, address), "cudaPointerGetAttributes");
+  const int gpu = current_gpu();
+  // With peer access enabled, another GPU's memory has a pointer on this one.
+  if (attributes.type == cudaMemoryTypeDevice && attributes.device != gpu &&
+      attributes.devicePointer == nullptr) {
+    fail("a buffer given to the cuda device is on GPU ", attributes.device,
+         ", but the call is on GPU ", gpu, "; call cudaSetDevice(", attributes.device, ") first");
+  }
   if (attributes.type != cudaMemoryTypeUnregistered) {
     return;
   }
-  int gpu = 0;
   int reads_pageable_memory = 0;
-  check_cuda(cudaGetDevice(&gpu), "cudaGetDevice");
   check_cuda(cudaDeviceGetAttribute(&reads_pageable_memory, cudaDevAttrPageableMemoryAccess, gpu),
              "cudaDeviceGetAttribute");
   if (reads_pageable_memory == 0) {

@@ -1,14 +1,16 @@
 #pragma once
 
 // Kernels are written as bodies, `body(group, shared)`, that name no CUDA built-in. A body's code
-// between two `group.each_thread(...)` calls must be the same for all threads. That lets the tests
-// run every kernel, index arithmetic included, on a machine with no GPU.
+// between two `group.each_thread(...)` calls must be the same for all threads, and likewise within
+// a warp. That lets the tests run every kernel, index arithmetic included, on a machine with no
+// GPU.
 
 #include <cstddef>
 #include <cstdint>
 
 #include <cuda_runtime_api.h>
 
+#include <shardstep/core/attributes.hpp>
 #include <shardstep/cuda/check.cuh>
 
 namespace shardstep::detail {
@@ -21,6 +23,34 @@ inline constexpr std::size_t most_groups = 0x7fff'ffff;
 
 #if defined(__CUDACC__)
 
+/// The threads of one warp. All of them must make each call.
+struct thread_warp {
+  /// A value for each thread, which stays in its registers from one `each_thread` to the next.
+  template <class T>
+  struct per_thread {
+    T mine;
+
+    SHARDSTEP_INLINE T& operator[](unsigned /*thread*/) { return mine; }
+  };
+
+  /// Its place in its thread block.
+  [[nodiscard]] __device__ unsigned index() const { return threadIdx.x / threads_per_warp; }
+
+  /// Runs `work(thread)` on every thread, counting from 0 in the warp.
+  template <class Work>
+  __device__ __forceinline__ void each_thread(Work work) const {
+    work(threadIdx.x % threads_per_warp);
+  }
+
+  /// Gives each thread the greatest value in its run of `Run` threads, which is a power of two.
+  template <unsigned Run>
+  __device__ __forceinline__ void share_greatest(per_thread<std::uint32_t>& values) const {
+    for (unsigned distance = 1; distance < Run; distance *= 2) {
+      values.mine = ::max(values.mine, __shfl_xor_sync(~0U, values.mine, distance));
+    }
+  }
+};
+
 /// A thread block.
 struct thread_group {
   [[nodiscard]] __device__ std::size_t index() const { return blockIdx.x; }
@@ -30,6 +60,13 @@ struct thread_group {
   template <class Work>
   __device__ __forceinline__ void each_thread(Work work) const {
     work(threadIdx.x);
+    __syncthreads();
+  }
+
+  /// Runs `work(warp)` on every warp, and waits for all of them.
+  template <class Work>
+  __device__ __forceinline__ void each_warp(Work work) const {
+    work(thread_warp{});
     __syncthreads();
   }
 

@@ -43,6 +43,13 @@ inline cuda_resource<true> pinned_memory;
 
 /// Pinned memory, or pageable where the driver has no more. Copies are then slower, so it warns.
 class pinned_or_pageable_resource final : public std::pmr::memory_resource {
+ public:
+  [[nodiscard]] bool is_all_pinned() {
+    const std::scoped_lock lock(mutex_);
+    return pageable_.empty();
+  }
+
+ private:
   void* do_allocate(std::size_t bytes, std::size_t alignment) override {
     void* memory = nullptr;
     const cudaError_t result = cudaHostAlloc(&memory, bytes, cudaHostAllocDefault);
@@ -80,7 +87,7 @@ class pinned_or_pageable_resource final : public std::pmr::memory_resource {
   std::set<void*> pageable_;
 };
 
-inline std::pmr::memory_resource& pinned_if_possible() {
+inline pinned_or_pageable_resource& pinned_if_possible() {
   static pinned_or_pageable_resource resource;
   return resource;
 }

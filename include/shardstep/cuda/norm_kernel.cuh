@@ -33,6 +33,9 @@ struct norm_body {
 
   struct shared {
     alignas(access_bytes) float column_sums[blocks_per_tile][columns];
+    /// Whether a thread's columns held anything but zeros. Their sums cannot tell, since the square
+    /// of a tiny value is zero too.
+    bool has_values[blocks_per_tile][threads_per_block];
     exact_sum totals[blocks_per_tile];
   };
 
@@ -55,11 +58,13 @@ struct norm_body {
       group.each_thread([&](unsigned thread) {
         if (const unsigned b = thread / threads_per_block; first + b < tensors.blocks) {
           const unsigned column = thread % threads_per_block * width;
-          sum_columns(block_at(first + b), column).store(&memory.column_sums[b][column]);
+          memory.has_values[b][thread % threads_per_block] =
+              sum_columns(block_at(first + b), column, &memory.column_sums[b][column]);
         }
       });
       group.each_thread([&](unsigned thread) {
-        if (thread < blocks_per_tile && first + thread < tensors.blocks) {
+        if (thread < blocks_per_tile && first + thread < tensors.blocks &&
+            any_of(memory.has_values[thread])) {
           memory.totals[thread].add(fold(memory.column_sums[thread], first + thread));
         }
       });
@@ -97,30 +102,45 @@ struct norm_body {
     return {gradient_of(found.tensor) + found.start_of(index), found.size_of(index)};
   }
 
-  /// The sums of the `width` columns from `column`.
-  SHARDSTEP_INLINE static lane sum_columns(block from, unsigned column) {
-    if (from.size == block_size && is_vector_aligned(from.elements)) {
-      lane sums = 0.0F;
-      for (unsigned i = column; i < column + block_size; i += columns) {
-        const lane x = lane::load(from.elements + i);
-        sums += x * x;
-      }
-      return sums;
+  SHARDSTEP_INLINE static bool any_of(const bool (&flags)[threads_per_block]) {
+    bool any = false;
+    for (const bool flag : flags) {
+      any |= flag;
     }
-    alignas(access_bytes) float sums[width];
-    for (unsigned k = 0; k < width; ++k) {
-      sum_column(from, column + k, 1.0F).store(&sums[k]);
-    }
-    return lane::load(sums);
+    return any;
   }
 
-  SHARDSTEP_INLINE static gpu_scalar_lane sum_column(block from, unsigned column, float scale) {
-    gpu_scalar_lane sum = 0.0F;
-    for (unsigned i = column; i < from.size; i += columns) {
-      const auto x = gpu_scalar_lane::load(from.elements + i) * scale;
+  /// Stores the sums of the `width` columns from `column`. Returns false if they are all zeros.
+  SHARDSTEP_INLINE static bool sum_columns(block from, unsigned column, float* sums) {
+    if (from.size == block_size && is_vector_aligned(from.elements)) {
+      return sum_rows<lane>(from.elements + column, block_size / columns, 1.0F, sums);
+    }
+    bool has_values = false;
+    for (unsigned k = 0; k < width; ++k) {
+      has_values |= sum_column(from, column + k, 1.0F, sums + k);
+    }
+    return has_values;
+  }
+
+  SHARDSTEP_INLINE static bool sum_column(block from, unsigned column, float scale, float* sum) {
+    const unsigned rows = (from.size + columns - 1 - column) / columns;
+    return sum_rows<gpu_scalar_lane>(from.elements + column, rows, scale, sum);
+  }
+
+  template <class Lane>
+  SHARDSTEP_INLINE static bool sum_rows(const T* from, unsigned rows, float scale, float* sums) {
+    Lane sum = 0.0F;
+    typename Lane::bits_type seen = 0U;
+    for (unsigned row = 0; row < rows; ++row) {
+      Lane x = Lane::load(from + row * columns);
+      seen = seen | x.bits();
+      if (scale != 1.0F) {
+        x *= scale;
+      }
       sum += x * x;
     }
-    return sum;
+    sum.store(sums);
+    return (seen & float_magnitude_mask).largest() != 0;
   }
 
   /// A block's sum from its columns' sums, which are worked out again if they left float's range.
@@ -132,7 +152,7 @@ struct norm_body {
     }
     const block from = block_at(index);
     for (unsigned column = 0; column < columns; ++column) {
-      sum_column(from, column, power_of_two(shift)).store(&sums[column]);
+      sum_column(from, column, power_of_two(shift), &sums[column]);
     }
     return {sum_by_halves(sums), shift};
   }

@@ -84,6 +84,7 @@ class cuda_step_state {
         .loss_scale = static_cast<float>(scaler.scale()),
         .rounding_seed = options.rounding_seed,
         .decision = {.step = options.steps_taken, .loss_scale = scaler.scale()}};
+    gpu_ = detail::current_gpu();
     state_ = {1, options.memory != nullptr ? options.memory : default_memory(device)};
     detail::copy_now(device.stream, &initial, state_.data(), 1);
   }
@@ -97,6 +98,7 @@ class cuda_step_state {
   /// Waits for the device's stream, and tells what the last step did. Throws `loss_scale_error` if
   /// that step overflowed at the minimum scale; such steps are skipped whether or not anyone asks.
   [[nodiscard]] step_report report(const cuda& device) const {
+    const detail::gpu_scope here(detail::cuda_hooks, gpu_);
     detail::step_decision decision;
     detail::copy_now(device.stream, &state_.data()->decision, &decision, 1);
     if (decision.scale_exhausted) {
@@ -108,6 +110,7 @@ class cuda_step_state {
   friend detail::resident_state* resident(cuda_step_state& state) { return state.state_.data(); }
 
  private:
+  int gpu_ = 0;
   detail::allocation<detail::resident_state> state_;
 };
 
@@ -120,7 +123,9 @@ void step(const cuda& device, const Rule& rule, cuda_step_state& state,
   detail::check_rule(rule, largest_factors_of(tensors));
   detail::check_moment_blocks<Precision>(rule);
   detail::check_non_negative("the step", "grad_scale", options.grad_scale);
+  const detail::gpu_scope here = on_gpu_of(tensors);
   detail::resident_state* on_device = resident(state);
+  detail::check_reachable(on_device);
   detail::launch_norm<typename Precision::gradient>(device.stream, table_of(tensors).tensors(),
                                                     &on_device->squares);
   detail::launch(device.stream, 1, detail::decide_body{on_device, options.grad_scale});

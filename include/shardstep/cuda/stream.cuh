@@ -93,14 +93,19 @@ inline bool is_done(cudaError_t query) {
   return true;
 }
 
-/// Whether nothing is running on `stream` any more, after waiting up to `patience` for that. A
-/// stream that failed runs nothing.
-inline bool drains_within(cudaStream_t stream, std::chrono::duration<double> patience) noexcept {
+/// Whether `query()` says that nothing is running any more, after waiting up to `patience` for
+/// that. A stream that failed runs nothing.
+template <class Query>
+bool ends_within(Query query, std::chrono::duration<double> patience) noexcept {
   bool at_rest = false;
   bool out_of_time = false;
-  poll([&] { return (at_rest = cudaStreamQuery(stream) != cudaErrorNotReady) || out_of_time; },
+  poll([&] { return (at_rest = query() != cudaErrorNotReady) || out_of_time; },
        [&](std::chrono::duration<double> waited) { out_of_time = waited > patience; });
   return at_rest;
+}
+
+inline bool drains_within(cudaStream_t stream, std::chrono::duration<double> patience) noexcept {
+  return ends_within([&] { return cudaStreamQuery(stream); }, patience);
 }
 
 /// How long kernels get to exit after their communicator is aborted.

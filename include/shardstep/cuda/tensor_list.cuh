@@ -5,13 +5,15 @@
 #include <memory_resource>
 
 #include <shardstep/cuda/backend.cuh>
+#include <shardstep/cuda/hooks.cuh>
 #include <shardstep/steps/step.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 
 namespace shardstep {
 
 /// A `tensor_list` of device buffers whose table has been copied to the GPU, so that one launch
-/// updates it, however long it is. It must outlive the work that is queued on it.
+/// updates it, however long it is. It stays on that GPU, whichever thread uses it, and must outlive
+/// the work that is queued on it.
 template <update_rule Rule, precision_policy Precision>
 class cuda_tensor_list {
  public:
@@ -22,11 +24,15 @@ class cuda_tensor_list {
         table_(device, table_of(tensors), memory) {}
 
   friend const auto& table_of(const cuda_tensor_list& list) { return list.table_; }
+  friend detail::gpu_scope on_gpu_of(const cuda_tensor_list& list) {
+    return {detail::cuda_hooks, list.gpu_};
+  }
   friend tensor_factors largest_factors_of(const cuda_tensor_list& list) {
     return list.largest_factors_;
   }
 
  private:
+  int gpu_ = detail::current_gpu();
   tensor_factors largest_factors_;
   detail::device_table<detail::precision_for_states<Precision, Rule::state_count>,
                        Rule::state_count>
@@ -40,6 +46,7 @@ void step(const cuda& device, const Rule& rule, const step_context& context,
   detail::check_rule(rule, largest_factors_of(tensors));
   detail::check_context(context);
   detail::check_moment_blocks<Precision>(rule, context.first_index);
+  const detail::gpu_scope here = on_gpu_of(tensors);
   detail::backend<cuda>::update(device, rule, context, table_of(tensors));
 }
 
@@ -47,6 +54,7 @@ void step(const cuda& device, const Rule& rule, const step_context& context,
 template <update_rule Rule, precision_policy Precision>
 [[nodiscard]] squared_norm sum_squares(const cuda& device,
                                        const cuda_tensor_list<Rule, Precision>& tensors) {
+  const detail::gpu_scope here = on_gpu_of(tensors);
   return detail::wait_for_sum_squares<typename Precision::gradient>(device.stream,
                                                                     table_of(tensors).tensors());
 }

@@ -6,6 +6,7 @@
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/cuda/block_walk.cuh>
+#include <shardstep/cuda/moment_walk.cuh>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_view.hpp>
@@ -86,41 +87,23 @@ struct update_body {
       });
       const std::size_t left = tensors.blocks - first;
       const auto blocks = static_cast<unsigned>(left < blocks_per_tile ? left : blocks_per_tile);
-      group.each_thread([&](unsigned thread) {
-        if constexpr (tensor_view<Precision, Rule::state_count>::in_blocks) {
-          update_moment_block(thread, memory, blocks);
-        } else {
-          update_elements(thread, memory, blocks);
+      group.each_warp([&](const auto& warp) {
+        for (unsigned b = warp.index(); b < blocks; b += warps_per_group) {
+          update_block(warp, memory.tasks[b]);
         }
       });
     }
   }
 
-  SHARDSTEP_INLINE static void update_elements(unsigned thread, const shared& memory,
-                                               unsigned blocks) {
-    for (unsigned b = thread / threads_per_warp; b < blocks; b += warps_per_group) {
-      const task mine = memory.tasks[b];  // A copy cannot alias the buffers.
-      walk_block<lane>(thread, mine.start, mine.size, mine.aligned, mine);
-    }
-  }
-
-  /// A thread takes a whole `moment_block`, so that finding its scales needs no other thread.
-  SHARDSTEP_INLINE static void update_moment_block(unsigned thread, const shared& memory,
-                                                   unsigned blocks) {
-    constexpr unsigned size = moment_block::size;
-    constexpr unsigned per_block = block_size / size;
-    static_assert(blocks_per_tile * per_block == threads_per_group);
-    const unsigned offset = thread % per_block * size;
-    if (thread / per_block >= blocks || offset >= memory.tasks[thread / per_block].size) {
-      return;
-    }
-    const task mine = memory.tasks[thread / per_block];
-    const unsigned left = mine.size - offset;
-    if (mine.aligned && left >= size) {
-      mine.view.template apply_to_blocks<lane, size>(mine.step, mine.start + offset, size);
+  /// The task is a copy, so the compiler knows that it cannot alias the buffers.
+  template <class Warp>
+  SHARDSTEP_INLINE static void update_block(const Warp& warp, const task mine) {
+    if constexpr (tensor_view<Precision, Rule::state_count>::in_blocks) {
+      walk_moment_blocks<lane>(warp, mine.view, mine.step, mine.start, mine.size, mine.aligned);
     } else {
-      mine.view.template apply_to_blocks<gpu_scalar_lane, size>(mine.step, mine.start + offset,
-                                                                left < size ? left : size);
+      warp.each_thread([&](unsigned thread) {
+        walk_block<lane>(thread, mine.start, mine.size, mine.aligned, mine);
+      });
     }
   }
 

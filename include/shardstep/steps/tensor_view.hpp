@@ -55,25 +55,26 @@ struct tensor_view {
     const auto index = [first](std::size_t n) { return first + n * Lane::width; };
     Lane m[Most / Lane::width];
     Lane v[Most / Lane::width];
-    if constexpr (Most == moment_block::size) {  // A GPU thread has no registers to spare.
-      for (std::size_t n = 0; n < count; ++n) {
-        states.load(index(n), m[n], v[n]);
-        weights.store(index(n), updated<Lane>(step, index(n), m[n], v[n]), step.key, false);
-      }
-      states.template store<Most>(first, size, m, v, step.key);
-    } else {  // Short loops: the chain from a load to its store is too long for a CPU to overlap.
-      Lane w[Most / Lane::width];
-      saved_hashes<Lane, Most> key;
-      key.key = step.key;
-      key.first = first;
-      for (std::size_t n = 0; n < count; ++n) {
-        states.load(index(n), m[n], v[n]);
-        key.hashes[n] = step.key.template hash<typename Lane::bits_type>(index(n));
-        w[n] = updated<Lane>(step, index(n), m[n], v[n]);
-      }
-      store_weights(first, count, w, key);
-      states.template store<Most>(first, size, m, v, key);
+    Lane w[Most / Lane::width];
+    saved_hashes<Lane, Most> key;
+    key.key = step.key;
+    key.first = first;
+    // The loops are short, as the chain from a load to its store is too long for a CPU to overlap.
+    for (std::size_t n = 0; n < count; ++n) {
+      states.load(index(n), m[n], v[n]);
+      key.hashes[n] = step.key.template hash<typename Lane::bits_type>(index(n));
+      w[n] = updated<Lane>(step, index(n), m[n], v[n]);
     }
+    store_weights(first, count, w, key);
+    states.template store<Most>(first, size, m, v, key);
+  }
+
+  /// As `apply`, for states in moment blocks, which are left in `m` and `v` for the caller to
+  /// store.
+  template <class Lane, class Step>
+  SHARDSTEP_INLINE void apply_to_weights(const Step& step, std::size_t i, Lane& m, Lane& v) const {
+    states.load(i, m, v);
+    weights.store(i, updated<Lane>(step, i, m, v), step.key, false);
   }
 
  private:

@@ -83,13 +83,18 @@ class moment_codec {
     return value;
   }
 
-  // To store a block, call the next four functions in order. Each `scale_` function sets one of the
-  // block's scales, and returns the `inverse` for the `store_` function after it.
+  /// One of a block's scales, and what a value is multiplied by to get its code.
+  struct scale {
+    float value;
+    float inverse;
+  };
 
-  /// An element whose variance is not finite starts again from zero, since it would
-  /// otherwise become the block's scale and ruin all the other elements.
-  SHARDSTEP_INLINE static float scale_variance(moment_block& block, Lane* m, Lane* v,
-                                               std::size_t count) {
+  // To store a block, call the next six functions in order. A `largest_` function may see only part
+  // of the block. Its `_scale` function then takes the greatest of the parts' results.
+
+  /// The bits of the largest variance. An element whose variance is not finite starts again from
+  /// zero, since it would otherwise become the block's scale and ruin all the other elements.
+  SHARDSTEP_INLINE static std::uint32_t largest_variance(Lane* m, Lane* v, std::size_t count) {
     std::uint32_t top = largest_bits(v, count, ~0U);
     if (top >= float_infinity_bits) [[unlikely]] {
       for (std::size_t n = 0; n < count; ++n) {
@@ -99,29 +104,30 @@ class moment_codec {
       }
       top = largest_bits(v, count, ~0U);
     }
+    return top;
+  }
+
+  SHARDSTEP_INLINE static scale variance_scale(std::uint32_t top) {
     const float largest = float_from(top);
     const bool vanished = largest < smallest_normal_float;
-    block.variance_scale = vanished ? 0.0F : largest;
-    return vanished ? 0.0F : exact_quotient(1.0F, largest);
+    return {vanished ? 0.0F : largest, vanished ? 0.0F : exact_quotient(1.0F, largest)};
   }
 
   /// Stores `v`, and returns `m` divided by the root of the stored value. A variance above zero
   /// never gets code 0: its momentum would be divided by eps alone.
   template <class Key>
   SHARDSTEP_INLINE static Lane store_variance(moment_block& block, std::size_t k, Lane m, Lane v,
-                                              float inverse, const Key& key, std::size_t i) {
+                                              scale by, const Key& key, std::size_t i) {
     const auto noise = key.template draw<bits_type, ratio_shift, first_state_buffer + 1>(i);
-    const bits_type step = ((v * inverse).bits() + noise) >> ratio_shift;
+    const bits_type step = ((v * by.inverse).bits() + noise) >> ratio_shift;
     const bits_type kept = min(max(step, code_base + 1), code_base + 255);
     if_below(0U, v.bits(), kept - code_base, 0U)
         .template store<std::uint8_t>(block.variance_codes + k);
-    return m / root(decoded(if_below(0U, v.bits(), kept << ratio_shift, 0U), block.variance_scale));
+    return m / root(decoded(if_below(0U, v.bits(), kept << ratio_shift, 0U), by.value));
   }
 
   /// A quotient that is not finite becomes zero, for the same reason.
-  SHARDSTEP_INLINE static float scale_momentum(moment_block& block, Lane* divided,
-                                               std::size_t count) {
-    constexpr float most = 127.0F;
+  SHARDSTEP_INLINE static std::uint32_t largest_momentum(Lane* divided, std::size_t count) {
     std::uint32_t top = largest_bits(divided, count, float_magnitude_mask);
     if (top >= bits_of(largest_float)) [[unlikely]] {
       for (std::size_t n = 0; n < count; ++n) {
@@ -129,19 +135,24 @@ class moment_codec {
       }
       top = largest_bits(divided, count, float_magnitude_mask);
     }
+    return top;
+  }
+
+  SHARDSTEP_INLINE static scale momentum_scale(std::uint32_t top) {
+    constexpr float most = 127.0F;
     const float largest = float_from(top);
     const bool vanished = largest < 0x1p-100F;
-    block.momentum_scale = vanished ? 0.0F : unfused_product(largest, 1.0F / most);
-    return vanished ? 0.0F : exact_quotient(most, largest);
+    return {vanished ? 0.0F : unfused_product(largest, 1.0F / most),
+            vanished ? 0.0F : exact_quotient(most, largest)};
   }
 
   template <class Key>
   SHARDSTEP_INLINE static void store_momentum(moment_block& block, std::size_t k, Lane divided,
-                                              float inverse, const Key& key, std::size_t i) {
+                                              scale by, const Key& key, std::size_t i) {
     // From 512 to 1,024 a float has 14 bits of fraction, and the 8 above those are zero here.
     constexpr float middle = 768.0F;
     const auto noise = key.template draw<bits_type, 14, first_state_buffer>(i);
-    const bits_type code = ((divided * inverse + middle).bits() + noise) >> 14U;
+    const bits_type code = ((divided * by.inverse + middle).bits() + noise) >> 14U;
     (code & 0xffU).template store<std::uint8_t>(block.momentum_codes + k);
   }
 
@@ -150,14 +161,14 @@ class moment_codec {
   static constexpr unsigned ratio_shift = 20;
   static constexpr std::uint32_t code_base = (bits_of(1.0F) >> ratio_shift) - 255;
 
-  SHARDSTEP_INLINE static bool is_tiny(float scale, float limit) {
-    return (bits_of(scale) & float_magnitude_mask) - 1 < bits_of(limit) - 1;  // Zero wraps round.
+  SHARDSTEP_INLINE static bool is_tiny(float value, float limit) {
+    return (bits_of(value) & float_magnitude_mask) - 1 < bits_of(limit) - 1;  // Zero wraps round.
   }
 
   /// A ratio is zero or above 2^-32, so only a tiny scale can give a subnormal.
-  SHARDSTEP_INLINE static Lane decoded(bits_type ratio, float scale) {
-    const Lane value = Lane::from_bits(ratio) * scale;
-    if (is_tiny(scale, 0x1p-94F)) [[unlikely]] {
+  SHARDSTEP_INLINE static Lane decoded(bits_type ratio, float largest) {
+    const Lane value = Lane::from_bits(ratio) * largest;
+    if (is_tiny(largest, 0x1p-94F)) [[unlikely]] {
       return flushed(value);
     }
     return value;
@@ -192,22 +203,24 @@ SHARDSTEP_INLINE void store_moments(moment_block* blocks, std::size_t first, std
   const auto lanes_from = [count](std::size_t n) {
     return Lane::width == 1 && count - n < per_block ? count - n : per_block;
   };
-  float inverse[Most / moment_block::size];
+  typename codec::scale scales[Most / moment_block::size];
 
   for (std::size_t n = 0; n < count; n += per_block) {
-    inverse[n / per_block] =
-        codec::scale_variance(blocks[n / per_block], m + n, v + n, lanes_from(n));
+    scales[n / per_block] =
+        codec::variance_scale(codec::largest_variance(m + n, v + n, lanes_from(n)));
+    blocks[n / per_block].variance_scale = scales[n / per_block].value;
   }
   for (std::size_t n = 0; n < count; ++n) {
     m[n] = codec::store_variance(blocks[n / per_block], n % per_block * Lane::width, m[n], v[n],
-                                 inverse[n / per_block], key, first + n * Lane::width);
+                                 scales[n / per_block], key, first + n * Lane::width);
   }
   for (std::size_t n = 0; n < count; n += per_block) {
-    inverse[n / per_block] = codec::scale_momentum(blocks[n / per_block], m + n, lanes_from(n));
+    scales[n / per_block] = codec::momentum_scale(codec::largest_momentum(m + n, lanes_from(n)));
+    blocks[n / per_block].momentum_scale = scales[n / per_block].value;
   }
   for (std::size_t n = 0; n < count; ++n) {
     codec::store_momentum(blocks[n / per_block], n % per_block * Lane::width, m[n],
-                          inverse[n / per_block], key, first + n * Lane::width);
+                          scales[n / per_block], key, first + n * Lane::width);
   }
 }
 

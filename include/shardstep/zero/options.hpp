@@ -52,6 +52,10 @@ struct offload_options {
   /// Whether to use io_uring and direct I/O where they work. `file_io()` says which are in use.
   bool io_uring = true;
   bool direct_io = true;
+  /// Whether a GPU's gradients go to states in host memory during the backward pass, and not in the
+  /// step. That pins room for all of a rank's gradients, so it is left off where they would not
+  /// fit.
+  bool download_early = true;
 
   /// Offloads to `where` everything that this stage allows.
   [[nodiscard]] static offload_options to(tier where, zero_stage stage,

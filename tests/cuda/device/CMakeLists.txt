@@ -8,6 +8,9 @@ shardstep_add_test(cuda_device_test OWN_FLAGS SOURCES on_device.cpp ${kernels}
             shardstep::cuda)
 if(TARGET shardstep::nccl AND TARGET shardstep_test_nccl_bits)
   target_link_libraries(cuda_device_test PRIVATE shardstep_test_nccl_bits shardstep::nccl)
+  target_sources(cuda_device_test PRIVATE
+    nccl_processes.cpp ${PROJECT_SOURCE_DIR}/examples/train_cuda/job.cpp)
+  target_include_directories(cuda_device_test PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 endif()
 target_compile_definitions(cuda_device_test PRIVATE SHARDSTEP_TEST_SKIP_CODE=${skip_code})
 target_compile_options(cuda_device_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)

@@ -5,6 +5,8 @@
 
 namespace test {
 
+int most_nccl_threads() { return 1; }
+
 void on_gpu(const std::function<void()>& body) {
   int count = 0;
   if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {

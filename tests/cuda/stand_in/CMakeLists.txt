@@ -8,7 +8,7 @@ target_include_directories(shardstep_cuda_stand_in SYSTEM PUBLIC ${SHARDSTEP_CUD
 target_compile_definitions(shardstep_cuda_stand_in
   INTERFACE SHARDSTEP_DETAIL_HOST_LAUNCH="cuda/stand_in/host_launch.hpp")
 target_link_libraries(shardstep_cuda_stand_in
-  PUBLIC shardstep::shardstep Threads::Threads PRIVATE shardstep_warnings)
+  PUBLIC shardstep::shardstep Threads::Threads ${CMAKE_DL_LIBS} PRIVATE shardstep_warnings)
 
 if(SHARDSTEP_NCCL_HEADERS)
   target_sources(shardstep_cuda_stand_in PRIVATE nccl_communicators.cpp nccl_operations.cpp)

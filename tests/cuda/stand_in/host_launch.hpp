@@ -4,11 +4,13 @@
 // the library includes this header itself, so the same source also builds with nvcc.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <random>
+#include <span>
 
 #include <shardstep/cuda/launch.cuh>
 
@@ -16,7 +18,46 @@
 
 namespace stand_in {
 
-/// A thread block, whose threads run one after another, in a new order each time.
+/// Calls `work(k)` for each k below `count`, a power of two, in a new order each time.
+template <class Work>
+void in_any_order(unsigned count, std::minstd_rand& random, Work work) {
+  const auto draw = static_cast<unsigned>(random());
+  const unsigned stride = (draw / count) | 1U;  // Odd, so it reaches every k once.
+  for (unsigned i = 0; i < count; ++i) {
+    work((draw + i * stride) % count);
+  }
+}
+
+class host_warp {
+ public:
+  static constexpr unsigned threads = shardstep::detail::threads_per_warp;
+
+  template <class T>
+  using per_thread = std::array<T, threads>;
+
+  host_warp(unsigned index, std::minstd_rand& random) : index_(index), random_(&random) {}
+
+  [[nodiscard]] unsigned index() const { return index_; }
+
+  template <class Work>
+  void each_thread(Work work) const {
+    in_any_order(threads, *random_, work);
+  }
+
+  template <unsigned Run>
+  static void share_greatest(per_thread<std::uint32_t>& values) {
+    for (unsigned first = 0; first < threads; first += Run) {
+      const auto run = std::span{values}.subspan(first, Run);
+      std::ranges::fill(run, std::ranges::max(run));
+    }
+  }
+
+ private:
+  unsigned index_;
+  std::minstd_rand* random_;
+};
+
+/// A thread block, whose threads run one after another.
 class host_group {
  public:
   host_group(std::size_t index, std::size_t count, std::minstd_rand& random)
@@ -27,12 +68,13 @@ class host_group {
 
   template <class Work>
   void each_thread(Work work) const {
-    constexpr unsigned threads = shardstep::detail::threads_per_group;
-    const auto draw = static_cast<unsigned>((*random_)());
-    const unsigned stride = (draw / threads) | 1U;  // Odd, so it reaches every thread once.
-    for (unsigned i = 0; i < threads; ++i) {
-      work((draw + i * stride) % threads);
-    }
+    in_any_order(shardstep::detail::threads_per_group, *random_, work);
+  }
+
+  template <class Work>
+  void each_warp(Work work) const {
+    in_any_order(shardstep::detail::threads_per_group / host_warp::threads, *random_,
+                 [&](unsigned warp) { work(host_warp(warp, *random_)); });
   }
 
   // NOLINTNEXTLINE(readability-non-const-parameter): written through the reference

@@ -93,7 +93,14 @@ cudaError_t copy(runtime& cuda, void* to, const void* from, std::size_t bytes,
     return cuda.refuse_in_capture();
   }
 
-  std::function<void()> work = [=] { std::memcpy(to, from, bytes); };
+  const route inwards = source.on_device() ? route::between_gpus : route::to_device;
+  const route way = target.on_device() ? inwards : route::to_host;
+  std::function<void()> work = [=, observe = cuda.chosen.on_copy] {
+    if (observe != nullptr) {
+      observe(way, bytes);
+    }
+    std::memcpy(to, from, bytes);
+  };
   if (pageable && !blocks) {
     const auto* first = static_cast<const std::byte*>(from);
     work = [to, staged = std::vector(first, first + bytes)] {
@@ -150,7 +157,9 @@ cudaError_t cudaFreeHost(void* ptr) { return stand_in::free_now(ptr, cudaMemoryT
 
 cudaError_t cudaMallocAsync(void** devPtr, std::size_t size, cudaStream_t /*hStream*/) {
   return call(__func__, [&](runtime& cuda) {
-    return stand_in::allocate(cuda, devPtr, size, cudaMemoryTypeDevice);
+    return cuda.chosen.has_memory_pools
+               ? stand_in::allocate(cuda, devPtr, size, cudaMemoryTypeDevice)
+               : cudaErrorNotSupported;
   });
 }
 
@@ -170,7 +179,7 @@ cudaError_t cudaFreeAsync(void* devPtr, cudaStream_t hStream) {
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return call(__func__, [&](runtime& cuda) {
     *total = stand_in::bytes_per_gpu;
-    *free = *total - cuda.tally.device_bytes;
+    *free = *total - std::min(*total, cuda.tally.device_bytes);
     return cudaSuccess;
   });
 }

@@ -52,6 +52,11 @@ ncclResult_t end(const char* name, ncclComm_t comm, bool abort) {
     return comm == nullptr ? ncclSuccess : ncclInvalidArgument;
   }
   --cuda.tally.communicators;
+  cuda.tally.device_bytes -= comm->connection_bytes;
+  comm->ranks->destroying += abort ? 0 : 1;
+  if (comm->unborn != nullptr) {
+    *comm->unborn = create(cuda, &nccl().cliques.emplace_back(), 0, 1, comm->gpu, false);
+  }
   comm->destroyed = true;
   comm->unfinished = nullptr;
   comm->aborted.store(abort, std::memory_order_relaxed);
@@ -59,6 +64,11 @@ ncclResult_t end(const char* name, ncclComm_t comm, bool abort) {
     if (!abort) {
       block_on(cuda, *kernel);
     }
+  }
+  while (!abort && comm->is_child && comm->ranks->destroying < comm->size) {
+    cuda.mutex.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    cuda.mutex.lock();
   }
   return ncclSuccess;
 }
@@ -160,18 +170,20 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
   return ncclCommInitRankConfig(comm, nranks, commId, rank, nullptr);
 }
 
-/// `*newcomm` stays null until the parent's call has finished.
+/// `*newcomm` stays null until the parent's call has finished, or has been aborted.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config) {
   *newcomm = nullptr;
   const ncclResult_t result = stand_in::nccl_call(__func__, comm, [&](runtime& cuda) {
     clique::split* split = &comm->ranks->splits[comm->splits++];
     split->choices[comm->rank] = {color, key};
+    comm->unborn = newcomm;
     return finish(
         cuda, comm, [=, blocking = stand_in::blocks(config, comm->blocking)](runtime& later) {
           if (std::cmp_less(split->choices.size(), comm->size)) {
             return ncclInProgress;
           }
+          comm->unborn = nullptr;
           if (color == NCCL_SPLIT_NOCOLOR) {
             return ncclSuccess;
           }
@@ -187,6 +199,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
           ranks = ranks != nullptr ? ranks : &nccl().cliques.emplace_back();
           *newcomm = comm->children.emplace_back(
               stand_in::create(later, ranks, rank, size, comm->gpu, blocking));
+          (*newcomm)->is_child = true;
           return ncclSuccess;
         });
   });
@@ -194,7 +207,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
   return result == ncclInProgress ? ncclSuccess : result;
 }
 
-/// Waits for the communicator's kernels, however long that takes.
+/// Waits for the communicator's kernels, however long that takes. One that came from a split waits
+/// for its other ranks too.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return stand_in::end(__func__, comm, false); }
 
 /// Tells this rank's kernels to stop, and does not wait. The other ranks are not told.

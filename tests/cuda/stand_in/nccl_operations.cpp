@@ -98,6 +98,13 @@ thread_local kernel grouped;
 ncclResult_t enqueue(runtime& cuda, kernel work) {
   ncclComm_t comm = work.comm;
   for (transfer& each : work.transfers) {
+    const std::string connection = each.collective
+                                       ? each.label.substr(0, each.label.find(' '))
+                                       : (each.sends ? "to " : "from ") + std::to_string(each.peer);
+    if (comm->connections.insert(connection).second) {
+      comm->connection_bytes += cuda.chosen.connection_bytes;
+      cuda.tally.device_bytes += cuda.chosen.connection_bytes;
+    }
     channel& path =
         comm->ranks->channels[each.sends ? std::tuple{comm->rank, each.peer, each.collective}
                                          : std::tuple{each.peer, comm->rank, each.collective}];

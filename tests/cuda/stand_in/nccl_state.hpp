@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -43,6 +44,8 @@ struct channel {
 /// The ranks of one communicator.
 struct clique {
   std::map<int, int> gpu_of_rank;
+  /// How many ranks have begun to destroy it.
+  int destroying = 0;
   /// By sender, receiver, and whether it carries collectives.
   std::map<std::tuple<int, int, bool>, channel> channels;
 
@@ -67,6 +70,12 @@ struct ncclComm {
   std::atomic<ncclResult_t> async_error = ncclSuccess;
   std::vector<ncclComm_t> children;
   std::size_t splits = 0;
+  bool is_child = false;
+  /// Where the child of a split that is under way goes.
+  ncclComm_t* unborn = nullptr;
+  /// Each peer and direction, or collective, that it has used; and the memory that they took.
+  std::set<std::string> connections;
+  std::size_t connection_bytes = 0;
   std::vector<stand_in::task*> kernels;
   /// The rest of a call that returned `ncclInProgress`; it runs when the caller polls.
   std::function<ncclResult_t(stand_in::runtime&)> unfinished;

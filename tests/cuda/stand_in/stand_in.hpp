@@ -27,6 +27,9 @@ enum class pace : std::uint8_t {
   lazy,
 };
 
+/// Where a copy goes.
+enum class route : std::uint8_t { to_host, to_device, between_gpus };
+
 struct settings {
   pace timing = pace::random;
   std::uint32_t seed = 1;
@@ -42,6 +45,13 @@ struct settings {
   std::size_t most_groups = SIZE_MAX;
   /// Only this many groups, the last of each grid, really run.
   std::size_t last_groups = SIZE_MAX;
+  /// A launch blocks the host while its stream has so many unfinished tasks; 0 sets no limit.
+  std::size_t queue_depth = 0;
+  /// The device memory that NCCL takes for each connection, when it is first used.
+  std::size_t connection_bytes = 0;
+  bool has_memory_pools = true;
+  /// The stream's thread calls it before each copy, and so it can slow one down.
+  void (*on_copy)(route, std::size_t bytes) = nullptr;
 };
 
 /// Finishes all queued work, then applies `next` and zeroes the tallies.

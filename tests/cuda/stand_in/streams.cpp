@@ -56,6 +56,16 @@ void take_turn(runtime& cuda, cudaStream_t stream) {
   }
 }
 
+void wait_for_room(runtime& cuda, cudaStream_t stream) {
+  task* oldest = cuda.chosen.queue_depth > 0 ? stream->last : nullptr;
+  for (std::size_t k = 1; k < cuda.chosen.queue_depth && oldest != nullptr; ++k) {
+    oldest = oldest->previous;
+  }
+  if (oldest != nullptr) {
+    block_on(cuda, *oldest);
+  }
+}
+
 cudaError_t check_not_capturing(cudaStream_t stream) {
   if (stream->destroyed) {
     return cudaErrorInvalidResourceHandle;
@@ -127,6 +137,7 @@ cudaError_t runtime::enqueue(cudaStream_t stream, std::function<void()> work) {
   }
   if (stream->capture == nullptr) {
     work = chosen.fence_device_memory ? fenced::with_access(std::move(work)) : std::move(work);
+    wait_for_room(*this, stream);
     take_turn(*this, stream);
     append(*this, stream, std::move(work));
     return cudaSuccess;

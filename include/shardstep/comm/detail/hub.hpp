@@ -116,6 +116,9 @@ class hub {
       sender.answer = {message->position, message->flag};
     } else if (message->about == topic::ended) {
       sender.has_ended = true;
+      if (std::exchange(sender.joined, {})) {  // It gave up waiting, so the call must not complete.
+        --joined_;
+      }
       announce_end(*message);
     } else if (!roll_call_) {
       roll_call_.emplace();

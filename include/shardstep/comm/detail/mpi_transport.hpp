@@ -93,7 +93,7 @@ class mpi_transport : public transport {
       : channel(own, timeout, largest_message) {}
 
   /// MPI has no split with a deadline, so the ranks first make sure that all are here.
-  void prepare(team among, collective /*kind*/) final {
+  void prepare(team among, collective /*kind*/, std::size_t /*bytes*/) final {
     const auto turn = take_turn();
     if (std::ranges::find(teams_, among, &known_team::first) == teams_.end()) {
       channel.call({"split", among.size, among.stride}, [&] {

@@ -27,7 +27,9 @@
 #include <shardstep/comm/detail/hub.hpp>
 #include <shardstep/comm/detail/hub_link.hpp>
 #include <shardstep/comm/detail/nccl_calls.cuh>
+#include <shardstep/comm/detail/nccl_release.cuh>
 #include <shardstep/core/checksum.hpp>
+#include <shardstep/cuda/hooks.cuh>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/system/home_process.hpp>
 #include <shardstep/system/host.hpp>
@@ -48,18 +50,15 @@ class nccl_session : public transport {
       fail("the NCCL communicator is null; create it with ncclCommInitRank first");
     }
     check_timeout(timeout);
-    int current_gpu = 0;
+    int current = 0;
     call(all_, "ncclCommUserRank", [&] { return ncclCommUserRank(all_, &rank_); });
     call(all_, "ncclCommCount", [&] { return ncclCommCount(all_, &size_); });
     call(all_, "ncclCommCuDevice", [&] { return ncclCommCuDevice(all_, &gpu_); });
     or_abort([&] {
-      check_cuda(cudaGetDevice(&current_gpu), "cudaGetDevice");
+      current = current_gpu();
       launched_.resize(most_in_flight);
     });
-    if (gpu_ != current_gpu) {
-      fail("the NCCL communicator is on GPU ", gpu_, " but this thread is on GPU ", current_gpu,
-           "; call cudaSetDevice(", gpu_, ") first");
-    }
+    require_own_gpu(current);
   }
 
   ~nccl_session() override {
@@ -67,18 +66,16 @@ class nccl_session : public transport {
       never_destroy(link_, hub_, launched_, query_);
       return;
     }
+    const bool is_in_order = link_ && !aborted() && !teams_.empty() && all_are_leaving();
     if (link_) {
       link_->stop();
     }
     if (!link_ || has_strayed_) {
       abort(link_ ? strayed : "its construction failed");
     }
-    for (const own_team& each : teams_) {
-      // Destroying can wait for peers, which will not follow a rank that is unwinding.
-      if (!is_aborted_) {
-        report(std::uncaught_exceptions() > 0 ? ncclCommAbort(each.comm)
-                                              : ncclCommDestroy(each.comm));
-      }
+    if (!is_aborted_ &&
+        !release_all(team_comms(), is_in_order ? ncclCommDestroy : ncclCommAbort, gpu_)) {
+      print_line("shardstep: NCCL does not release the replicas' communicators, so they are left");
     }
     link_.reset();
   }
@@ -107,39 +104,16 @@ class nccl_session : public transport {
     for (awake_timer timer; is_in_nccl_ && timer.waited() < abort_patience;) {
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
     }
-    // All at once: an abort frees GPU memory, which waits for the others' stuck kernels too.
-    std::vector<std::future<ncclResult_t>> aborts;
-    aborts.push_back(std::async(std::launch::async, ncclCommAbort, all_));
-    for (own_team& each : teams_) {
-      aborts.push_back(
-          std::async(std::launch::async, ncclCommAbort, std::atomic_ref(each.comm).load()));
+    // A split that is under way may still make its child, and shares its abort flag with it. So
+    // the parent goes first then, and only afterwards is the child looked at.
+    std::vector<ncclComm_t> comms = is_splitting_ ? std::vector<ncclComm_t>{} : team_comms();
+    comms.push_back(all_);
+    if (!release_all(comms, ncclCommAbort, gpu_) ||
+        (is_splitting_ && !release_all(team_comms(), ncclCommAbort, gpu_))) {
+      print_line(
+          concat("shardstep: ncclCommAbort does not return, so the process ends here: ", reason));
+      std::_Exit(EXIT_FAILURE);
     }
-    for (std::future<ncclResult_t>& result : aborts) {
-      for (awake_timer timer; result.wait_for(hub_tick) != std::future_status::ready;) {
-        if (timer.waited() > std::chrono::minutes{1}) {
-          print_line(concat("shardstep: ncclCommAbort does not return, so the process ends here: ",
-                            reason));
-          std::_Exit(EXIT_FAILURE);
-        }
-      }
-      report(result.get());
-    }
-  }
-
-  void prepare(team among, collective kind) final {
-    if (comm_for(among, kind) != nullptr) {
-      return;
-    }
-    wait_until([&] { return is_done(latest_launch().query()); });  // A split needs an idle parent.
-    ncclComm_t& made = add_team(among);
-    call(all_, "ncclCommSplit", [&] {
-      return ncclCommSplit(all_, static_cast<int>(among.member(0)), rank_, &made, nullptr);
-    });
-    // A non-blocking split can return success first, and set its result later from another thread.
-    wait_until([&] {
-      return is_ready(all_, "ncclCommSplit") && std::atomic_ref(made).load() != nullptr &&
-             is_ready(made, "ncclCommSplit");
-    });
   }
 
   void run(const transfer& what, void* stream) final {
@@ -183,6 +157,38 @@ class nccl_session : public transport {
     link_->start([this] { watch(); });
     open({"construction"}, {});  // So rank 0 cannot leave before every rank has reached the hub.
   }
+
+  /// Collective. Makes a communicator for the team, if this kind of collective needs one.
+  void split_for(team among, collective kind) {
+    if (comm_for(among, kind) != nullptr) {
+      return;
+    }
+    wait_until([&] { return is_done(latest_launch().query()); });  // A split needs an idle parent.
+    ncclComm_t& made = begin_split(among);
+    call(all_, "ncclCommSplit", [&] {
+      return ncclCommSplit(all_, static_cast<int>(among.member(0)), rank_, &made, nullptr);
+    });
+    // A non-blocking split can return success first, and set its result later from another thread.
+    wait_until([&] {
+      return is_ready(all_, "ncclCommSplit") && std::atomic_ref(made).load() != nullptr &&
+             is_ready(made, "ncclCommSplit");
+    });
+    const std::scoped_lock no_abort(aborting_);
+    is_splitting_ = false;
+  }
+
+  /// Whether one of NCCL's kernels has outlasted an abort. Freeing memory would wait for it.
+  [[nodiscard]] bool is_stuck() const noexcept {
+    return is_aborted_ && !ends_within([&] { return latest_launch().query(); }, abort_patience);
+  }
+
+  void require_own_gpu(int current) const {
+    if (gpu_ != current) {
+      fail("the NCCL communicator is on GPU ", gpu_, " but this thread is on GPU ", current,
+           "; call cudaSetDevice(", gpu_, ") first");
+    }
+  }
+  [[nodiscard]] gpu_scope on_own_gpu() const { return {cuda_hooks, gpu_}; }
 
   /// Collective. Opens a call by comparing it with every other rank's, since NCCL does not notice a
   /// mismatch. It never waits for a GPU.
@@ -269,9 +275,37 @@ class nccl_session : public transport {
     return found != teams_.end() ? found->comm : nullptr;
   }
 
-  ncclComm_t& add_team(team among) {
+  ncclComm_t& begin_split(team among) {
     const std::scoped_lock no_abort(aborting_);
+    is_splitting_ = true;
     return teams_.emplace_back(own_team{among}).comm;
+  }
+
+  [[nodiscard]] std::vector<ncclComm_t> team_comms() {
+    std::vector<ncclComm_t> made;
+    for (own_team& each : teams_) {
+      if (ncclComm_t comm = std::atomic_ref(each.comm).load()) {
+        made.push_back(comm);
+      }
+    }
+    return made;
+  }
+
+  /// Collective, under the deadline. ncclCommDestroy waits for the other ranks with no limit, so it
+  /// is only safe once all are known to be calling it. This stays away from the borrowed
+  /// communicator, which the caller may have destroyed by now.
+  bool all_are_leaving() noexcept {
+    try {
+      const auto check = [&](std::chrono::duration<double> waited) {
+        if (waited > timeout_ || !link_->failure().empty()) {
+          fail<communication_error>("some rank is not leaving");
+        }
+      };
+      return std::uncaught_exceptions() == 0 &&
+             link_->call({"destruction"}, {}, check).about == topic::all_joined;
+    } catch (const std::exception&) {
+      return false;
+    }
   }
 
   /// The watchdog. It aborts only while work is unfinished, since otherwise the caller may be
@@ -392,13 +426,6 @@ class nccl_session : public transport {
     require_alive();
   }
 
-  static void report(ncclResult_t result) noexcept {
-    if (!is_accepted(result)) {
-      print_line(
-          concat("shardstep: releasing an NCCL communicator gave ", ncclGetErrorString(result)));
-    }
-  }
-
   ncclComm_t all_;
   std::deque<own_team> teams_;
   std::chrono::duration<double> timeout_;
@@ -416,6 +443,7 @@ class nccl_session : public transport {
   std::atomic<bool> is_in_nccl_ = false;
   std::atomic<bool> has_strayed_ = false;
   std::mutex aborting_;
+  bool is_splitting_ = false;
   std::atomic<bool> is_aborted_ = false;
   std::string aborted_because_;
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <exception>
 #include <span>
+#include <vector>
 
 #include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/detail/thread_transport.hpp>
@@ -41,6 +42,10 @@ class thread_gpu_transport final : public transport {
       };
     };
     const auto copy_from_all = [&](std::span<const rendezvous::offer> all) {
+      gpus_.resize(among.size);
+      for (std::size_t place = 0; place < among.size; ++place) {
+        gpus_[place] = peer(all[among.member(place)]).gpu_;
+      }
       for (std::size_t place = 0; place < among.size; ++place) {
         const thread_gpu_transport& sender = peer(all[among.member(place)]);
         if (&sender != this) {
@@ -62,8 +67,12 @@ class thread_gpu_transport final : public transport {
     place_->meet(among.rank, offer_for(what, this), guarded(copy_from_all), guarded(await_readers));
     if (failure) {
       // Other ranks' copies may still be reading this rank's buffer, and after a CUDA error the
-      // events cannot be trusted to say when they end. So wait for the whole GPU.
-      check_cuda_release(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+      // events cannot be trusted to say when they end. So wait for all of their GPUs.
+      for (const int gpu : gpus_) {
+        check_cuda_release(cudaSetDevice(gpu), "cudaSetDevice");
+        check_cuda_release(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+      }
+      check_cuda_release(cudaSetDevice(gpu_), "cudaSetDevice");
       place_->close(concat("rank ", among.rank, " had a CUDA error in ", what.name()));
       std::rethrow_exception(failure);
     }
@@ -76,6 +85,9 @@ class thread_gpu_transport final : public transport {
 
   rendezvous* place_;
   agreed_order* order_;
+  int gpu_ = current_gpu();
+  /// Those of the latest team.
+  std::vector<int> gpus_;
   const std::byte* offered_ = nullptr;
   event written_;  ///< Passed when this rank's buffer is ready to be read.
   event copied_;   ///< Passed when this rank has read the others' buffers.

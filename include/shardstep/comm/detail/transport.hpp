@@ -106,8 +106,12 @@ class transport {
  public:
   virtual ~transport() = default;
 
-  /// Collective, before a team's first transfer. `kind` is a collective that it is going to make.
-  virtual void prepare(team /*among*/, collective /*kind*/) {}
+  /// Collective, before a team's first transfer. Sets up all that a collective of this `kind`
+  /// needs, on buffers of up to so many `bytes`, so that its memory is taken before the fit is
+  /// checked.
+  virtual void prepare(team /*among*/, collective /*kind*/, std::size_t /*bytes*/) {}
+  /// Collective. The same for broadcasts, and for `send_to_first` from the first `senders` ranks.
+  virtual void prepare_to_read(std::size_t /*senders*/) {}
 
   /// Collective. On a GPU it is only queued on `stream`, a cudaStream_t, and the buffers are in use
   /// until that stream has passed it. Only a transport that `reduces` takes a `reduce_scatter`, and

@@ -118,6 +118,7 @@ inline void write_weights(const checkpoint_access& state, const std::string& pat
 SHARDSTEP_DETAIL_BODY void export_from(engine& optimizer, const std::filesystem::path& file,
                                        format element, const export_options& options) {
   const checkpoint_access state(optimizer);
+  const profiler_range range = state.mark_saving();
   const std::string normal = normal_path(file);
   state.ranks.call({operation::export_weights, 0, checksum(normal, checksum(format_name(element)))},
                    [&] { write_weights(state, normal, element, options); });

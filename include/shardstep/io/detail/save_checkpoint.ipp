@@ -242,6 +242,7 @@ SHARDSTEP_DETAIL_BODY std::filesystem::path save_from(engine& optimizer,
     arguments = checksum(value, checksum(key, arguments));
   }
   const checkpoint_access state(optimizer);
+  const profiler_range range = state.mark_saving();
   return state.ranks.call({operation::save, 0, arguments},
                           [&] { return write_checkpoint(state, normal, options); });
 }

@@ -7,6 +7,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 #include <memory_resource>
 #include <optional>
@@ -18,6 +19,7 @@
 #include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/detail/thread_gpu_transport.cuh>
 #include <shardstep/cuda/backend.cuh>
+#include <shardstep/cuda/hooks.cuh>
 #include <shardstep/cuda/stream.cuh>
 #include <shardstep/memory/allocation.hpp>
 #include <shardstep/memory/draining_resource.hpp>
@@ -93,14 +95,16 @@ class transfer_stream {
 template <class Cuda>
 class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
  public:
-  cuda_queue(const Cuda& device, communicator_ref ranks, const zero_options& options,
+  cuda_queue(const Cuda& device, communicator_ref ranks, std::pmr::memory_resource* memory,
              std::size_t events)
-      : events_(events),
+      : ranks_(ranks),
+        upstream_(memory != nullptr ? memory : default_memory(device)),
+        events_(events),
         stream_(device.stream, ranks),
-        device_memory_(stream_,
-                       options.memory != nullptr ? options.memory : default_memory(device)),
+        device_memory_(stream_, upstream_),
         pinned_memory_(stream_, &pinned_if_possible()),
         total_(1, &device_memory_) {
+    check_reachable(total_.data());
     this->compute_ = device;
     this->transfer_ = {stream_.get()};
     this->transport_ = stream_.between_ranks();
@@ -123,6 +127,34 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
     stream_.wait_until([&] { return events_[event].query(); });
   }
   bool drain() noexcept override { return stream_.drain(); }
+
+  [[nodiscard]] std::unique_ptr<transfer_queue> make_side_queue(std::size_t events) const override {
+    return std::make_unique<cuda_queue>(this->compute_, ranks_, upstream_, events);
+  }
+  void follow(const transfer_queue& other) override {
+    handover_.record(static_cast<const cuda_queue&>(other).stream_.get());
+    handover_.hold(stream_.get());
+  }
+  void follow(const transfer_queue& other, std::size_t event) override {
+    static_cast<const cuda_queue&>(other).events_[event].hold(stream_.get());
+  }
+
+  /// CUDA may read pageable memory as soon as a copy is queued, so whatever fills such memory has
+  /// to run before this returns.
+  void call_on_host(const std::function<void()>& work) override {
+    if (!pinned_if_possible().is_all_pinned()) {
+      synchronize();
+      work();
+      return;
+    }
+    using task = std::function<void()>;
+    auto queued = std::make_unique<task>(work);
+    const auto run_once = [](void* given) {
+      (*std::unique_ptr<task>(static_cast<task*>(given)))();
+    };
+    check_cuda(cudaLaunchHostFunc(stream_.get(), run_once, queued.get()), "cudaLaunchHostFunc");
+    static_cast<void>(queued.release());
+  }
 
   [[nodiscard]] std::pmr::memory_resource* memory(tier where) override {
     return where == tier::host ? &pinned_memory_ : &device_memory_;
@@ -155,6 +187,8 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
     });
   }
 
+  communicator_ref ranks_;
+  std::pmr::memory_resource* upstream_;
   detail::event handover_;
   std::vector<detail::event> events_;
   transfer_stream stream_;
@@ -165,11 +199,10 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
 
 /// The free memory of the calling thread's current GPU.
 inline memory_limit free_gpu_memory() {
-  int gpu = 0;
+  const int gpu = current_gpu();
   std::array<char, 32> address{};
   std::size_t free = 0;
   std::size_t total = 0;
-  check_cuda(cudaGetDevice(&gpu), "cudaGetDevice");
   // Processes may number one GPU differently.
   check_cuda(cudaDeviceGetPCIBusId(address.data(), static_cast<int>(address.size()), gpu),
              "cudaDeviceGetPCIBusId");
@@ -186,9 +219,10 @@ template <std::same_as<cuda> Cuda>
 struct zero_backend<Cuda> {
   static device_ops ops(const Cuda& device) {
     return {[device](const engine_setup& setup, std::size_t events) {
-              return std::make_unique<cuda_queue<Cuda>>(device, setup.ranks, setup.options, events);
+              return std::make_unique<cuda_queue<Cuda>>(device, setup.ranks, setup.options.memory,
+                                                        events);
             },
-            free_gpu_memory};
+            free_gpu_memory, cuda_hooks, current_gpu()};
   }
 };
 

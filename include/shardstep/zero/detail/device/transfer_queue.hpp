@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <memory_resource>
 #include <span>
 #include <variant>
@@ -94,6 +96,20 @@ class transfer_queue {
   virtual void synchronize(std::size_t event) = 0;
   /// Waits for both streams, for a destructor. Returns whether their memory may be freed.
   virtual bool drain() noexcept = 0;
+
+  // Only a GPU has these four. Its streams are cheap, so the bus and the disk get their own.
+
+  /// Another queue beside the same compute stream, which can record so many events.
+  [[nodiscard]] virtual std::unique_ptr<transfer_queue> make_side_queue(
+      std::size_t /*events*/) const {
+    return nullptr;
+  }
+  /// Makes later work on the transfer stream wait for that of `other` so far, or for its event.
+  virtual void follow(const transfer_queue& /*other*/) {}
+  virtual void follow(const transfer_queue& /*other*/, std::size_t /*event*/) {}
+  /// Runs `work` on another thread, in the order of the transfer stream. It must not throw, nor use
+  /// the GPU.
+  virtual void call_on_host(const std::function<void()>& work) { work(); }
 
   /// Memory that is never freed while either stream may be using it.
   [[nodiscard]] virtual std::pmr::memory_resource* memory(tier where) = 0;

@@ -140,9 +140,9 @@ inline machine survey(const job_shape& job, const std::optional<memory_limit>& g
 }
 
 /// Collective. Throws the same `resource_error` on every rank unless the job fits on each. No rank
-/// returns, and starts to allocate, before all have looked at their limits.
-inline void require_fit(lockstep& ranks, const layout& model, const job_shape& job,
-                        const device_ops& device) {
+/// returns, and starts to allocate, before all have looked at their limits. Returns this rank's.
+inline machine require_fit(lockstep& ranks, const layout& model, const job_shape& job,
+                           const device_ops& device) {
   machine here;
   ranks.all_or_none([&] {
     try {
@@ -157,11 +157,46 @@ inline void require_fit(lockstep& ranks, const layout& model, const job_shape& j
       fail<resource_error>(*problem);
     }
   });
+  return here;
+}
+
+/// Collective. Has the transport set up every transfer that the job is going to make.
+inline void prepare_transfers(transport& own, const topology& arranged, const placement& places,
+                              bool on_gpu, stores held) {
+  std::size_t largest = 0;
+  for (std::size_t bucket = 0; bucket < places.buckets(); ++bucket) {
+    for (const segment kind : {segment::trained, segment::frozen}) {
+      largest = std::max(largest, places.slice(kind, bucket).size() * places.world_size);
+    }
+  }
+  const auto prepare = [&](team among, collective kind) {
+    // A host's gathers by group use the teams of the all-to-all.
+    const bool is_used =
+        kind == collective::all_gather || !on_gpu || includes(held, stores::gradients);
+    if (among.size > 1 && is_used) {
+      own.prepare(among, kind, largest * sizeof(float));
+    }
+  };
+  const collective sum = arranged.is_native ? collective::reduce_scatter : collective::all_to_all;
+  prepare(arranged.replica(), collective::all_gather);
+  prepare(arranged.across_replicas(), collective::all_gather);
+  prepare(arranged.across_replicas(), sum);
+  // A GPU's gathers and native sums do not go by group, and unused connections would take memory.
+  if (arranged.sends_by_group && !(on_gpu && arranged.is_native)) {
+    prepare(arranged.group(), collective::all_to_all);
+    prepare(arranged.across_groups(), collective::all_to_all);
+  }
+  if (!arranged.sends_by_group || arranged.is_native) {
+    prepare(arranged.replica(), sum);
+  }
+  const bool exports = held == stores::all && places.stage.shards_states();
+  own.prepare_to_read(exports ? arranged.shards : 1);
 }
 
 /// Collective. Finds the ranks' hosts, and has the transport set up their teams. If the transport
 /// cannot reduce, it changes the job's reduction, and rank 0 says so.
-inline topology arrange_ranks(lockstep& ranks, job_shape& job) {
+inline topology arrange_ranks(lockstep& ranks, const placement& places, stores held,
+                              job_shape& job) {
   const communicator_ref all = ranks.ranks();
   if (all.size() == 1) {
     return {};
@@ -182,16 +217,8 @@ inline topology arrange_ranks(lockstep& ranks, job_shape& job) {
       }
     }
   }
-  const auto prepare = [&](team among, collective kind) {
-    if (own != nullptr && among.size > 1) {
-      ranks.communicate([&] { own->prepare(among, kind); });
-    }
-  };
-  prepare(arranged.replica(), collective::all_gather);
-  prepare(arranged.across_replicas(), collective::all_gather);
-  if (arranged.sends_by_group) {
-    prepare(arranged.group(), collective::all_to_all);
-    prepare(arranged.across_groups(), collective::all_to_all);
+  if (own != nullptr) {
+    ranks.communicate([&] { prepare_transfers(*own, arranged, places, job.on_gpu, held); });
   }
   return arranged;
 }
@@ -254,6 +281,20 @@ inline shared_memory try_to_share(lockstep& ranks, const partition& split, const
   return shared;
 }
 
+/// Collective. Turns `download_early` off unless every rank has room for it, and rank 0 says so.
+inline void settle_downloads(lockstep& ranks, const layout& model, job_shape& job,
+                             const machine& here) {
+  std::string notice = why_not_download_early(model, job, here);
+  ranks.communicate([&] { notice = broadcast_first_nonempty(ranks.ranks(), notice); });
+  if (!notice.empty()) {
+    job.options.offload.download_early = false;
+    if (ranks.ranks().rank() == 0) {
+      print_line(concat("shardstep: ", notice,
+                        ". To run without this notice, set offload.download_early to false"));
+    }
+  }
+}
+
 /// Collective. Chooses the exchange by setting `job.one_host`, and throws unless the job then fits.
 /// If ranks that could expect to share memory cannot, rank 0 says so.
 inline shared_memory admit(lockstep& ranks, const partition& split, const topology& arranged,
@@ -270,7 +311,10 @@ inline shared_memory admit(lockstep& ranks, const partition& split, const topolo
     }
   }
   if (!job.one_host) {
-    require_fit(ranks, split.layout(), job, device);
+    const machine here = require_fit(ranks, split.layout(), job, device);
+    if (job.on_gpu) {
+      settle_downloads(ranks, split.layout(), job, here);
+    }
   }
   return shared;
 }

@@ -36,12 +36,17 @@ class checkpoint_access {
  public:
   /// Orders what follows after all earlier work, on every thread and stream.
   explicit checkpoint_access(engine& borrowed)
-      : optimizer(borrowed),
+      : on_its_gpu(borrowed.enter()),
+        optimizer(borrowed),
         ranks(*borrowed.lockstep_),
         weights(*borrowed.weights_),
         gradients(*borrowed.gradients_),
         states(*borrowed.states_) {
-    borrowed.require_usable_here();
+    // A file that is going to fail must do so before a load starts to mend the state.
+    for (const shard_array* array :
+         {&weights.arrays.trained, &weights.arrays.frozen, &gradients.sums.array}) {
+      array->await_disk();
+    }
     weights.queue->wait(stream::compute);
     gradients.queue->wait(stream::compute);
     weights.queue->wait(stream::transfer);
@@ -75,6 +80,8 @@ class checkpoint_access {
       print_line(warning);
     }
   }
+
+  [[nodiscard]] profiler_range mark_saving() const { return {optimizer.hooks_, "shardstep save"}; }
 
   [[nodiscard]] run_history& history() const { return optimizer.history_; }
 
@@ -125,7 +132,7 @@ class checkpoint_access {
   /// Collective. Goes on from loaded weights and states, and forgets any step that was under way.
   void resume(const training_progress& from) const {
     states.replicate();
-    gradients.clear();
+    optimizer.forget_gradients();
     weights.restart();
     step_control& control = optimizer.control_;
     control.steps = from.steps;
@@ -136,6 +143,7 @@ class checkpoint_access {
     optimizer.rounding_seed_ = from.rounding_seed;
   }
 
+  gpu_scope on_its_gpu;
   engine& optimizer;
   lockstep& ranks;
   weight_store& weights;

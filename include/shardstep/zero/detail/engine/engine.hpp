@@ -105,8 +105,11 @@ class engine {
  private:
   friend class checkpoint_access;
 
-  /// Every member that reads or changes an array starts with this.
-  void require_usable_here() const;
+  /// Every member that reads or changes an array starts with this. It refuses a forked child, and
+  /// makes the engine's GPU the current one.
+  [[nodiscard]] gpu_scope enter() const;
+  [[nodiscard]] gradient_summary take_norm();
+  void forget_gradients();
   void require_same_in_replicas(std::uint64_t filled);
   void build(stores held, const engine_setup& setup);
   void allocate(const array_table& table, stores held, const engine_setup& setup);
@@ -116,6 +119,8 @@ class engine {
   home_process home_;
   /// Whether it is only host memory, of which a forked child has a copy of its own.
   bool is_self_contained_ = false;
+  device_hooks hooks_;
+  int gpu_ = 0;
   std::unique_ptr<rule_ops> rule_;
   storage_formats formats_;
   step_control control_;

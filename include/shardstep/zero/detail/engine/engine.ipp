@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -48,7 +49,7 @@ inline collective_call call_on(operation what, piece part, std::uint64_t more_ar
 // The step.
 
 SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
-  require_usable_here();
+  const gpu_scope here = enter();
   check_non_negative("the step", "grad_scale", options.grad_scale);
   check_grad_scale(options.grad_scale / control_.scaler.scale());
   require_updatable();
@@ -57,17 +58,31 @@ SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
   const auto arguments =
       checksum(std::bit_cast<std::uint64_t>(options.grad_scale), rule_->checksum());
   return lockstep_->call({operation::step, 0, arguments}, [&] {
-    const gradient_summary gradients = gradients_->finish();
+    const gradient_summary gradients = take_norm();
     const step_decision decision =
         control_.decide(gradients.norm, !gradients.non_finite_tensor, options.grad_scale);
     weights_->end_passes();
     if (!decision.skipped) {
-      const step_context context{decision.step, decision.grad_scale, rounding_seed_};
-      weights_->publish([&](std::size_t wave) { updater_->apply(context, wave); });
+      const profiler_range range(hooks_, "shardstep update");
+      updater_->apply({decision.step, decision.grad_scale, rounding_seed_},
+                      [&](std::size_t wave) { weights_->publish(wave); });
+      weights_->await_published();
     }
-    gradients_->clear();
+    forget_gradients();
     return report_of(decision, gradients);
   });
+}
+
+SHARDSTEP_DETAIL_BODY gradient_summary engine::take_norm() {
+  const profiler_range range(hooks_, "shardstep norm");
+  return gradients_->finish();
+}
+
+SHARDSTEP_DETAIL_BODY void engine::forget_gradients() {
+  gradients_->clear();
+  if (updater_) {
+    updater_->cancel_downloads();
+  }
 }
 
 SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decision,
@@ -102,7 +117,8 @@ SHARDSTEP_DETAIL_BODY step_report engine::report_of(const step_decision& decisio
 // The passes.
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
-  require_usable_here();
+  const gpu_scope here = enter();
+  const profiler_range range(hooks_, "shardstep gather");
   const std::pair<lease_ptr, bool> taken = weights_->take_lease(unit);
   const bool held_already = taken.second;
   const auto work = [&] {
@@ -117,29 +133,35 @@ SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
 }
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_start start) {
-  require_usable_here();
+  const gpu_scope here = enter();
   return gradients_->open(unit, start);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::reduce(const lease& gradients) {
-  require_usable_here();
+  const gpu_scope here = enter();
+  const profiler_range range(hooks_, "shardstep reduce");
   const collective_call made{operation::reduce, index_of(gradients.unit),
                              gradients_->reductions(gradients)};
-  const auto work = [&] { gradients_->reduce(gradients); };
+  const auto work = [&] {
+    gradients_->reduce(gradients);
+    if (updater_ && gradients_->is_complete(gradients.unit)) {
+      updater_->download_early(placement_of(split_).bucket_of(gradients.unit), *gradients_->queue);
+    }
+  };
   gradients_->is_collective(gradients.unit) ? lockstep_->call(made, work)
                                             : lockstep_->local_call(work);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
-  require_usable_here();
+  const gpu_scope here = enter();
   gradients_->require_none_open();
-  lockstep_->call({operation::discard}, [&] { gradients_->clear(); });
+  lockstep_->call({operation::discard}, [&] { forget_gradients(); });
 }
 
 // Reading and writing.
 
 SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
-  require_usable_here();
+  const gpu_scope here = enter();
   weights_->require_none_gathered("initialize");
   lockstep_->call({operation::initialize}, [&] {
     std::uint64_t filled = 0;
@@ -170,7 +192,7 @@ SHARDSTEP_DETAIL_BODY void engine::require_same_in_replicas(std::uint64_t filled
 
 SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
                                         std::span<float> values) {
-  require_usable_here();
+  const gpu_scope here = enter();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_initialized("read");
   lockstep_->call(call_on(operation::read, source), [&] { weights_->read(source, values); });
@@ -178,7 +200,7 @@ SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
 
 SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
                                          std::span<const float> values) {
-  require_usable_here();
+  const gpu_scope here = enter();
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
   lockstep_->call(
@@ -188,7 +210,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
 
 SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tensor,
                                               std::size_t first, std::span<float> values) {
-  require_usable_here();
+  const gpu_scope here = enter();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
   static_cast<void>(states_->array_of(state));
   if (const tensor_spec& spec = split_.layout().tensor(tensor); spec.frozen) {
@@ -207,28 +229,29 @@ SHARDSTEP_DETAIL_BODY void engine::require_updatable() const {
 SHARDSTEP_DETAIL_BODY void engine::require_finishable() const { gradients_->require_finishable(); }
 SHARDSTEP_DETAIL_BODY void engine::require_none_open() const { gradients_->require_none_open(); }
 SHARDSTEP_DETAIL_BODY void engine::clear_gradients() {
-  require_usable_here();
-  gradients_->clear();
+  const gpu_scope here = enter();
+  forget_gradients();
 }
 
 SHARDSTEP_DETAIL_BODY gradient_summary engine::finish_gradients() {
-  require_usable_here();
+  const gpu_scope here = enter();
   gradients_->require_finishable();
-  return lockstep_->call({operation::finish}, [&] { return gradients_->finish(); });
+  return lockstep_->call({operation::finish}, [&] { return take_norm(); });
 }
 
 SHARDSTEP_DETAIL_BODY void engine::publish() {
-  require_usable_here();
+  const gpu_scope here = enter();
   weights_->require_none_gathered("publish");
   lockstep_->call({operation::publish}, [&] {
     weights_->end_passes();
-    weights_->publish([](std::size_t /*wave*/) {});
+    weights_->publish_all();
+    weights_->await_published();
   });
 }
 
 SHARDSTEP_DETAIL_BODY std::span<std::byte> engine::owned(owned_array array, piece mine,
                                                          std::size_t state) const {
-  require_usable_here();
+  const gpu_scope here = enter();
   switch (array) {
     case owned_array::working:
       return weights_->arrays.trained.bytes_at(mine);
@@ -275,10 +298,11 @@ SHARDSTEP_DETAIL_BODY std::string engine::exchange_in_use() const {
 
 // Construction.
 
-SHARDSTEP_DETAIL_BODY void engine::require_usable_here() const {
+SHARDSTEP_DETAIL_BODY gpu_scope engine::enter() const {
   if (!is_self_contained_) {
     home_.require_home("optimizer");
   }
+  return {hooks_, gpu_};
 }
 
 SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& model,
@@ -314,6 +338,8 @@ SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const 
 
 /// The ranks check that they have the same settings, then that those fit, and only then allocate.
 SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup) {
+  hooks_ = setup.device.hooks;
+  gpu_ = setup.device.gpu;
   std::string settings = rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
   settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
   const bool uses_files = setup.options.offload.states == tier::disk;
@@ -326,7 +352,8 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
          split_.stage().number());
   }
   job_shape job{formats_.bytes, split_.stage(), setup.ranks.size(), setup.on_gpu(), setup.options};
-  topology_ = std::make_unique<topology>(arrange_ranks(*lockstep_, job));
+  topology_ =
+      std::make_unique<topology>(arrange_ranks(*lockstep_, placement_of(split_), held, job));
   if (held == stores::all) {
     shared_memory shared = admit(*lockstep_, split_, *topology_, job, setup.device);
     shared_ = std::move(shared.start);
@@ -359,16 +386,34 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
-  if (home_.is_away()) {
+  const auto abandon = [&] {
     never_destroy(lockstep_, topology_, shared_, weights_, gradients_, states_, updater_);
+  };
+  if (home_.is_away()) {
+    abandon();
+    return;
   }
+  std::optional<gpu_scope> here;
+  try {
+    here.emplace(hooks_, gpu_);
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): the driver is gone, and its work too
+  }
+  bool is_at_rest = true;
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
         states_ ? &states_->queue : nullptr}) {
-    if (queue != nullptr && !(*queue)->drain() && shared_) {
-      never_destroy(shared_);  // MPI may still write to it.
-    }
+    is_at_rest = (queue == nullptr || (*queue)->drain()) && is_at_rest;
   }
+  if (!is_at_rest) {
+    // MPI may still write to the shared memory. On a GPU, freeing anything would wait for the
+    // kernel that is stuck.
+    hooks_.select_gpu != nullptr ? abandon() : never_destroy(shared_);
+  }
+  // They go while their GPU is still the current one.
+  updater_.reset();
+  states_.reset();
+  gradients_.reset();
+  weights_.reset();
 }
 
 }  // namespace shardstep::detail

@@ -8,6 +8,7 @@
 
 #include <shardstep/comm/communicator.hpp>
 #include <shardstep/cpu/device.hpp>
+#include <shardstep/system/device_hooks.hpp>
 #include <shardstep/zero/detail/geometry/formats.hpp>
 #include <shardstep/zero/options.hpp>
 
@@ -26,6 +27,9 @@ struct device_ops {
   std::function<std::unique_ptr<transfer_queue>(const engine_setup&, std::size_t)> make_queue;
   /// Null for the CPU.
   memory_limit (*free_gpu_memory)() = nullptr;
+  device_hooks hooks{};
+  /// The GPU that is current as the engine is built.
+  int gpu = 0;
 };
 
 /// It borrows the options, and lasts only until the engine is built.

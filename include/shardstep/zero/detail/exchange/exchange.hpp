@@ -47,7 +47,7 @@ class exchange {
   virtual void await_writers() const = 0;
 
   /// Queues work that fills `whole` with every rank's slice of a bucket. It may be the array's own
-  /// memory.
+  /// memory. If the array is offloaded, this rank's slice must have been loaded into it.
   void all_gather(const shard_array& array, std::size_t bucket, std::span<std::byte> whole,
                   traffic_kind kind) const {
     if (whole.empty()) {
@@ -55,9 +55,6 @@ class exchange {
     }
     const std::span<std::byte> mine =
         array.offloaded() ? array.slice_in(whole, bucket) : array.slice(bucket);
-    if (array.offloaded()) {
-      array.load_slice(bucket, mine);
-    }
     if (places_.world_size > 1) {
       queue_.transfer(kind, whole.size() - mine.size(),
                       [=, this] { gather_slices(mine, whole.data()); });

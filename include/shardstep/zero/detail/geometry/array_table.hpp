@@ -36,8 +36,8 @@ enum class array_role : std::uint8_t {
   received_gradients,
   staged_gradients,  // one slice on its way from or to a file
   file_ring,
-  download_ring,  // gradients on their way to the CPU's update
-  upload_ring     // and weights on their way back
+  downloaded_gradients,  // gradients on their way to the CPU's update
+  upload_ring            // and weights on their way back
 };
 
 /// Whether a row lies in the memory that all ranks map, for the in-place exchange.
@@ -106,13 +106,22 @@ class array_table {
     return job.stage.shards_states() ? residency::own_slices : residency::everything;
   }
 
+  /// Whether the passes copy a row between the GPU and where it is offloaded to.
+  [[nodiscard]] bool crosses_bus(const array_spec& row) const {
+    return job.on_gpu && row.where != tier::device && row.role <= array_role::gradients;
+  }
+  /// The windows of a row in a file. A GPU's reads run ahead on a ring of them.
+  [[nodiscard]] std::size_t windows_of(const array_spec& row) const {
+    return crosses_bus(row) ? 4 : 1;
+  }
+
   [[nodiscard]] memory_plan plan() const {
     memory_plan sum;
     memory_use& host = job.on_gpu ? sum.pinned : sum.host;
     for (const array_spec& row : rows_) {
       if (row.where == tier::disk) {
         purpose_of(row.role, sum.disk) += file_array::file_bytes(row.bytes);
-        host.buffers += file_array::buffer_bytes(row.bytes);
+        host.buffers += file_array::buffer_bytes(row.bytes, windows_of(row));
       } else {
         purpose_of(row.role, job.on_gpu && row.where == tier::device ? sum.device : host) +=
             row.bytes;
@@ -163,6 +172,12 @@ class array_table {
   std::size_t shared_bytes = 0;
   /// A wave is a run of buckets that are updated together, and then sent while the next is updated.
   std::vector<index_range> waves;
+  /// Whether the last wave is updated first. That is the order in which a backward pass sends
+  /// gradients to the host. It must be the same on all ranks, which may differ in what they offload
+  /// to host memory.
+  bool updates_backwards = job.on_gpu && job.options.offload.states != tier::disk;
+  /// Whether gradients go to the host during the backward pass, which takes room for all of them.
+  bool downloads_early = downloads_gradients_early(job);
 
   /// The buffers that hold gathered units, and how many units are fetched ahead of the caller.
   unit_buffers gather_buffers;
@@ -198,7 +213,7 @@ class array_table {
                      held});
   }
 
-  /// The rings are in host memory, and the other buffers on the device.
+  /// An offloaded update's buffers are in host memory, and the others on the device.
   void add_buffer(array_role role, std::size_t size) {
     rows_.push_back({role, role >= array_role::file_ring ? tier::host : tier::device, size});
   }
@@ -381,8 +396,10 @@ class array_table {
       const std::size_t ring = std::min(owned_elements, bus_ring_depth * update_chunk);
       const bool downloads = offload_.gradients == tier::device;
       const bool uploads = offload_.weights == tier::device && has_master(job.bytes);
-      add_buffer(array_role::download_ring,
-                 downloads ? find(array_role::gradients)->width.bytes_for(ring) : 0);
+      add_buffer(array_role::downloaded_gradients,
+                 downloads ? find(array_role::gradients)
+                                 ->width.bytes_for(downloads_early ? owned_elements : ring)
+                           : 0);
       add_buffer(array_role::upload_ring, uploads ? job.bytes.weight * ring : 0);
     }
   }

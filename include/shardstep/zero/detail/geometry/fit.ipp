@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <shardstep/system/sizes.hpp>
+#include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/fit.hpp>
 
 namespace shardstep {
@@ -47,6 +48,23 @@ inline const memory_limit* tightest_exceeded(const memory_plan& plan, const job_
     }
   }
   return tightest;
+}
+
+SHARDSTEP_DETAIL_BODY std::string why_not_download_early(const layout& model, const job_shape& job,
+                                                         const machine& where) {
+  if (!downloads_gradients_early(job)) {
+    return "";
+  }
+  const memory_plan plan = plan_memory(model, job);
+  for (const memory_limit& limit : where.limits) {
+    const std::size_t needed = bytes_needed(limit, plan, job, where);
+    if (limit.kind != resource::gpu_memory && needed > limit.available) {
+      return concat(
+          "gradients go to the host in the step, since sending them in the backward pass needs ",
+          format_bytes(needed), " under ", limit.source);
+    }
+  }
+  return "";
 }
 
 /// The offloads that keep at least as much off the device as `job` does, cheapest first.
@@ -161,9 +179,11 @@ inline constexpr std::array resource_names{"memory", "memory", "GPU memory", "fi
 }  // namespace detail
 
 SHARDSTEP_DETAIL_BODY std::optional<std::string> why_it_does_not_fit(const layout& model,
-                                                                     const job_shape& job,
+                                                                     const job_shape& asked,
                                                                      const machine& where) {
   using namespace detail;
+  job_shape job = asked;
+  job.options.offload.download_early = false;
   const memory_plan plan = plan_memory(model, job);
   const memory_limit* limit = tightest_exceeded(plan, job, where);
   if (limit == nullptr) {

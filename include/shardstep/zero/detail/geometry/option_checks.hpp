@@ -72,6 +72,11 @@ inline bool exchanges_in_place(const job_shape& job) {
          job.options.reduction == reduction_method::ordered;
 }
 
+inline bool downloads_gradients_early(const job_shape& job) {
+  return job.on_gpu && job.options.offload.states == tier::host && job.options.overlap &&
+         job.options.offload.download_early;
+}
+
 /// Offloaded weights are never resident, since the point is to keep them off the device.
 inline bucket_options buckets_for(const zero_options& options, bool on_gpu) {
   bucket_options buckets = options.buckets;

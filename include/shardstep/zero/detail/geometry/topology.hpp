@@ -32,6 +32,7 @@ struct topology {
       ++ranks_on[host];
     }
     one_host = ranks_on.size() == 1;
+    ranks_on_host = ranks_on[hosts[rank]];
     std::size_t size = shards;
     for (const auto& [host, count] : ranks_on) {
       size = std::gcd(size, count);
@@ -63,6 +64,8 @@ struct topology {
   std::size_t built_group = 1;
   std::size_t sum_group = 1;
   bool one_host = true;
+  /// On this rank's host, itself included.
+  std::size_t ranks_on_host = 1;
   bool groups_span_hosts = false;
   /// Whether data goes in two steps, within groups and across them, and not straight to each rank.
   bool sends_by_group = false;

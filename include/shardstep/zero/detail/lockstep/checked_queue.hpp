@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include <shardstep/zero/detail/device/transfer_queue.hpp>
@@ -23,6 +24,7 @@ class checked_queue {
 
   /// The queue itself, for whatever involves neither other ranks nor files.
   transfer_queue* operator->() const { return queue_.get(); }
+  transfer_queue& operator*() const { return *queue_; }
 
   /// Makes the compute stream wait for all transfers so far, or for those up to an event.
   void await() const {
@@ -65,6 +67,25 @@ class checked_queue {
   template <class Work>
   void queue_file_work(const Work& work) const {
     submit([&ranks = lockstep_, work] { ranks.use_files(work); });
+  }
+
+  /// For a GPU's streams: `work` on this rank's files, as a task that never throws. If `work`
+  /// fails, or the optimizer has failed already, the task runs `instead`, and a later call throws.
+  template <class Work, class Instead>
+  [[nodiscard]] std::function<void()> as_file_task(Work work, Instead instead) const {
+    return [&ranks = lockstep_, work, instead] {
+      bool is_done = false;
+      try {
+        ranks.use_files([&] {
+          work();
+          is_done = true;
+        });
+      } catch (...) {  // NOLINT(bugprone-empty-catch): the latch has the failure
+      }
+      if (!is_done) {
+        instead();
+      }
+    };
   }
 
   /// Runs `work` on this rank's files now, once no queued work can be using them.

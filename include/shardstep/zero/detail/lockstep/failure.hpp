@@ -64,7 +64,7 @@ class failure_latch {
     return file_fault_;
   }
 
-  /// Leaves `state_lost`, and returns its failure. No transfer may be queued.
+  /// Leaves `state_lost`, and returns its failure. No transfer or use of a file may be queued.
   std::exception_ptr reset() {
     state_ = health::ok;
     file_fault_.clear();

@@ -141,6 +141,7 @@ class lockstep {
     try {
       work();
     } catch (const io_error& cause) {
+      latch_.check();  // The failure may be another rank's, met in a transfer that `work` made.
       const std::string fault = concat(
           cause.what(), ". Rank ", ranks_.rank(), " has lost part of its state, so the optimizer ",
           "cannot go on until a checkpoint is loaded [host ", host_name(), "]");

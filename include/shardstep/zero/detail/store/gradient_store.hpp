@@ -99,6 +99,11 @@ class gradient_store {
     return !sums_locally_ || is_last_micro_batch(unit);
   }
 
+  /// Whether a unit's sums are final once the transfer stream has done its work so far.
+  [[nodiscard]] bool is_complete(unit_id unit) const {
+    return progress_[index_of(unit)].is_complete;
+  }
+
   /// Adds one micro-batch of a unit to its sums.
   void reduce(const lease& open) {
     unit_progress& progress = progress_[index_of(open.unit)];

@@ -41,6 +41,8 @@ class prefetcher {
     seen_.reserve(remembered_);
   }
 
+  [[nodiscard]] std::size_t buffers() const { return buffers_.size(); }
+
   /// Where a buffer starts among all of them, in elements.
   [[nodiscard]] std::size_t offset(std::size_t buffer) const { return plan_.extent(buffer).begin; }
 

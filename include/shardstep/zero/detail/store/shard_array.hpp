@@ -11,6 +11,7 @@
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/zero/detail/geometry/array_table.hpp>
 #include <shardstep/zero/detail/lockstep/checked_queue.hpp>
+#include <shardstep/zero/detail/store/bus_link.hpp>
 #include <shardstep/zero/detail/store/row_memory.hpp>
 
 namespace shardstep::detail {
@@ -30,12 +31,14 @@ class shard_array {
         type_(type),
         queue_(queue),
         tensors_(places_.model.tensors().size()) {
+    if (const offload_options& offload = table.job.options.offload; on_disk() && spec_.bytes > 0) {
+      file_ = std::make_unique<file_array>(offload.folder, spec_.bytes, table.windows_of(spec_),
+                                           offload.direct_io, queue->memory(tier::host));
+    }
+    if (table.crosses_bus(spec_) && spec_.bytes > 0) {
+      link_ = std::make_unique<bus_link>(queue, file_.get());
+    }
     if (on_disk()) {
-      const offload_options& offload = table.job.options.offload;
-      if (spec_.bytes > 0) {
-        file_ = std::make_unique<file_array>(offload.folder, spec_.bytes, offload.direct_io,
-                                             queue->memory(tier::host));
-      }
       return;
     }
     memory_ = {spec_, places_, queue->memory(spec_.where), shared};
@@ -95,21 +98,31 @@ class shard_array {
     return part_of(whole, {places_.rank * size, (places_.rank + 1) * size});
   }
 
-  /// Queues a copy of this rank's slice of an offloaded bucket into the device's memory.
-  void load_slice(std::size_t bucket, std::span<std::byte> to) const {
+  /// Queues a copy of this rank's slice of an offloaded bucket into its place in `whole`, which is
+  /// the device's memory. The transfer stream has been made to wait for the event `free_after`.
+  void load_slice(std::size_t bucket, std::span<std::byte> whole, std::size_t free_after) const {
     if (on_disk()) {
-      load(places_.slice(spec_.kind, bucket), to);
+      load(places_.slice(spec_.kind, bucket), slice_in(whole, bucket), free_after);
     } else {
-      queue_->copy(slice(bucket), to);
+      link_->upload(slice(bucket), slice_in(whole, bucket), free_after);
     }
   }
 
   /// These queue a copy between a position in the file and the device's memory.
-  void load(index_range position, std::span<std::byte> to) const {
-    queue_.queue_file_work([=, this] { read_file(position, to); });
+  void load(index_range position, std::span<std::byte> to, bus_link::free_after event = {}) const {
+    link_ ? link_->read(spec_.width.bytes_of(position), to, event)
+          : queue_.queue_file_work([=, this] { read_file(position, to); });
   }
   void store(index_range position, std::span<const std::byte> from) const {
-    queue_.queue_file_work([=, this] { write_file(position, from); });
+    link_ ? link_->write(from, spec_.width.bytes_of(position))
+          : queue_.queue_file_work([=, this] { write_file(position, from); });
+  }
+
+  /// Waits until a GPU's streams have done those.
+  void await_disk() const {
+    if (link_) {
+      link_->await_disk();
+    }
   }
 
   /// Through the page cache a write can fail after it has returned. This is where that shows.
@@ -256,6 +269,8 @@ class shard_array {
   const checked_queue& queue_;
   std::unique_ptr<file_array> file_;
   row_memory memory_;
+  /// It is destroyed first, which waits for its copies.
+  std::unique_ptr<bus_link> link_;
   /// The first element that this rank holds of each tensor, or null.
   std::vector<std::byte*> tensors_;
 };

@@ -27,6 +27,10 @@ class weight_arrays {
     }
   }
 
+  [[nodiscard]] const shard_array& of(segment kind) const {
+    return kind == segment::frozen ? frozen : trained;
+  }
+
   /// The working weights that a step reads or writes.
   [[nodiscard]] const shard_array& updated() const { return host_copy ? *host_copy : trained; }
 

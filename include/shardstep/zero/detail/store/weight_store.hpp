@@ -29,6 +29,7 @@ class weight_store {
         leases_(table.split, setup.options.max_gathered_units),
         prefetcher_(table),
         gather_buffers_(queue->allocate(tier::device, table.bytes(array_role::gathered_units))) {
+    order_uploads();
     for (const unit_id unit : places_.model.units()) {
       if (arrays.trained.offloaded() && places_.is_resident(unit) &&
           places_.gathered_size(unit) > 0) {
@@ -89,7 +90,7 @@ class weight_store {
     auto start = taken.tensors.begin();
     for (const tensor_id tensor : places_.model.unit(taken.unit).tensors) {
       const segment kind = places_.segment_of(tensor);
-      const shard_array& array = kind == segment::frozen ? arrays.frozen : arrays.trained;
+      const shard_array& array = arrays.of(kind);
       *start++ = in_reach ? array.start_of(tensor)
                           : in_buffer(buffer, taken.unit, kind).data() +
                                 array.width().bytes_for(places_.offset_in_unit(tensor));
@@ -100,19 +101,26 @@ class weight_store {
   /// waits for it before they are updated.
   void end_passes() {
     queue.await();
+    order_uploads();
     prefetcher_.next_step();
   }
 
-  /// Collective. Calls `update(wave)` for each wave, and sends its new weights to the ranks that
-  /// keep copies of them while the next wave is updated.
-  void publish(function_ref<void(std::size_t)> update) {
-    for (std::size_t wave = 0; wave < waves_.size(); ++wave) {
-      update(wave);
-      queue->wait(stream::transfer);
-      if (places_.stage.shards_states()) {
-        exchange_->replicate(arrays.trained, waves_[wave]);
-      }
+  /// Collective. Starts to send a wave's new weights to the ranks that keep copies of them, once
+  /// the compute stream has written them.
+  void publish(std::size_t wave) {
+    queue->wait(stream::transfer);
+    if (places_.stage.shards_states()) {
+      exchange_->replicate(arrays.trained, waves_[wave]);
     }
+  }
+  void publish_all() {
+    for (std::size_t wave = 0; wave < waves_.size(); ++wave) {
+      publish(wave);
+    }
+  }
+
+  /// Collective. Makes the next passes wait for all waves.
+  void await_published() const {
     queue.await();
     exchange_->await_writers();
   }
@@ -197,6 +205,15 @@ class weight_store {
   weight_arrays arrays;
 
  private:
+  /// An upload waits for nothing but its buffer's event. This puts all later ones after the compute
+  /// stream's work so far, which may be clearing the buffers, or writing the offloaded weights.
+  void order_uploads() const {
+    for (std::size_t buffer = 0; arrays.trained.offloaded() && buffer < prefetcher_.buffers();
+         ++buffer) {
+      queue->record(stream::compute, buffer);
+    }
+  }
+
   void prepare_to_write() {
     prefetcher_.forget();
     queue->wait(stream::transfer);
@@ -222,10 +239,13 @@ class weight_store {
   void fetch(unit_id unit, std::size_t buffer) const {
     const std::size_t bucket = places_.bucket_of(unit);
     queue->wait(stream::transfer, buffer);
-    exchange_->all_gather(arrays.trained, bucket, in_buffer(buffer, unit, segment::trained),
-                          traffic_kind::weights);
-    exchange_->all_gather(arrays.frozen, bucket, in_buffer(buffer, unit, segment::frozen),
-                          traffic_kind::weights);
+    for (const segment kind : {segment::trained, segment::frozen}) {
+      const std::span<std::byte> whole = in_buffer(buffer, unit, kind);
+      if (arrays.of(kind).offloaded() && !whole.empty()) {
+        arrays.of(kind).load_slice(bucket, whole, buffer);
+      }
+      exchange_->all_gather(arrays.of(kind), bucket, whole, traffic_kind::weights);
+    }
     queue->record(stream::transfer, buffer);
   }
 
