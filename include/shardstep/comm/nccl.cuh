@@ -9,6 +9,7 @@
 
 #include <nccl.h>
 
+#include <shardstep/comm/communicator.hpp>
 #include <shardstep/comm/detail/nccl_session.cuh>
 #include <shardstep/comm/single.hpp>
 #include <shardstep/core/blocks.hpp>
