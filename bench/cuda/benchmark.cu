@@ -205,7 +205,8 @@ int main(int argc, char** argv) {
   try {
     const shardstep::detail::owned_stream stream;
     const shardstep::cuda gpu{.stream = stream.get()};
-    const shardstep::layout model = bench::gpt2_layout(argc > 2 ? std::stoul(argv[2]) : 768);
+    const shardstep::layout model =
+        argc > 2 ? bench::gpt2_layout(std::stoul(argv[2])) : bench::gpt2_layout();
     bench::against_copy(gpu, model.parameters());
     bench::on_tensor_lists(gpu, model, argc > 1 ? argv[1] : nullptr);
     bench::with_offload(gpu, model);

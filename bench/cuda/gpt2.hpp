@@ -7,8 +7,8 @@
 
 namespace bench {
 
-/// GPT-2's 148 tensors, of 124,439,808 parameters in all at its own width of 768.
-inline shardstep::layout gpt2_layout(std::size_t width) {
+/// GPT-2's 148 tensors, of 124,439,808 parameters in all at the default width.
+inline shardstep::layout gpt2_layout(std::size_t width = 768) {
   shardstep::layout layout;
   const auto add = [&](const std::string& name, std::size_t weights, std::size_t biases) {
     layout.add_unit(name, {{.name = name + ".weight", .shape = {weights}},

@@ -88,7 +88,10 @@ std::array<job, 4> jobs_with_waits() {
 /// How the job's outcome differs from the CPU's, or `none`.
 std::string difference_with(const job& run, std::uint32_t seed, const wait_visitor& visit) {
   const outcome expected = train(run);
-  stand_in::reset({.timing = stand_in::pace::lazy, .seed = seed});
+  // Late work shows a missing wait in the bits. But TSan remembers only a word's last four
+  // accesses, so it misses some races unless the work is prompt.
+  stand_in::reset(
+      {.timing = seed % 2 == 1 ? stand_in::pace::lazy : stand_in::pace::random, .seed = seed});
   stream_threads threads;
   std::string found = difference_in_training(run, expected, [&](trainer& self) {
     const named_waits waits(self, threads, visit);

@@ -24,6 +24,8 @@ using communicator = ss::nccl_communicator;
 
 /// Long enough for ranks that are well to meet on a busy machine.
 constexpr auto deadline = 1s;
+/// The same for ranks that first build an optimizer and train, which is slow under TSan.
+constexpr auto training_deadline = 5s;
 
 std::string gather_error(communicator& ranks) {
   return error_of([&] { static_cast<void>(ss::gather_values(ranks, 1.0)); });
@@ -179,7 +181,8 @@ TEST_CASE("the watchdog frees a host that is blocked in CUDA, and names the rank
   const int stalled = GENERATE(0, 2);
   on_gpu([&] {
     std::latch freed(2);
-    for (const std::string& error : after_agreeing(deadline, [&](gpu::trainer& self, int rank) {
+    for (const std::string& error :
+         after_agreeing(training_deadline, [&](gpu::trainer& self, int rank) {
            if (rank == stalled) {
              freed.wait();
            } else {
@@ -245,24 +248,25 @@ TEST_CASE("a peer's stuck GPU ends a step at the deadline, and buffers outlast a
   const job run = gpu::job_at(2, 2);
   on_gpu([&] {
     stand_in::keep_aborted_kernels(true);
-    const auto errors = on_nccl({.timeout = deadline}, [&](communicator& ranks, ncclComm_t) {
-      std::future<void> release;
-      gpu::trainer self(run, ranks);
-      self.iterate();
-      self.forward();
-      const gate stuck(self.queue());
-      if (ranks.rank() == 0) {
-        stuck.open();
-      }
-      self.backward();
-      const std::string error = error_of([&] { self.step(); });
-      // Late enough that a destructor which did not wait would have freed something.
-      release = std::async(std::launch::async, [] {
-        std::this_thread::sleep_for(100ms);
-        stand_in::keep_aborted_kernels(false);
-      });
-      return self->step_count() == 1 ? error : "the step was counted";
-    });
+    const auto errors =
+        on_nccl({.timeout = training_deadline}, [&](communicator& ranks, ncclComm_t) {
+          std::future<void> release;
+          gpu::trainer self(run, ranks);
+          self.iterate();
+          self.forward();
+          const gate stuck(self.queue());
+          if (ranks.rank() == 0) {
+            stuck.open();
+          }
+          self.backward();
+          const std::string error = error_of([&] { self.step(); });
+          // Late enough that a destructor which did not wait would have freed something.
+          release = std::async(std::launch::async, [] {
+            std::this_thread::sleep_for(100ms);
+            stand_in::keep_aborted_kernels(false);
+          });
+          return self->step_count() == 1 ? error : "the step was counted";
+        });
     for (const std::string& error : errors) {
       CHECK_THAT(error, says_aborted() && contains("timeout"));
     }

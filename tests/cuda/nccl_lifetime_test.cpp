@@ -120,7 +120,7 @@ TEST_CASE(
     std::latch has_left(1);
     const auto errors = on_bare_nccl({.size = 4}, [&](ncclComm_t comm, int rank) {
       {
-        communicator ranks(comm, {.timeout = 3s});
+        communicator ranks(comm, {.timeout = 5s});
         static_cast<void>(gpu::trainer(run, ranks));
         if (rank != 1) {
           has_left.wait();

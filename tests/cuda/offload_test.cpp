@@ -121,7 +121,7 @@ TEST_CASE("gradients go down during the backward pass, a chunk as soon as it is 
     check_with(counted_job(stage, offload::states), [](trainer& self) {
       stand_in::reset();
       self->reduce(self->gradients(ss::unit_id{1}));
-      const bool has_left = stand_in::count().bytes_to_host == 2 * 3 * chunk;
+      const bool has_left = stand_in::count().bytes_to_host == chunk * 3 * 2;
       const bool arrives = finishes(stream_named("downloads", self.queue()));
       self->discard_gradients();
       return has_left && arrives;
@@ -232,7 +232,7 @@ TEST_CASE("a read that fails behind the caller's back gives NaNs, then an error 
         self->step_count() != 1) {
       throw std::runtime_error("it went on: " + error);
     }
-    return expected;
+    return outcome{expected};
   };
   on_gpu([&] { CHECK(difference_in_training(run, expected, script) == none); });
 }

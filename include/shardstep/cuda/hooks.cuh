@@ -27,8 +27,12 @@ inline void restore_gpu(int gpu) noexcept {
 }
 
 #if defined(NVTX_VERSION) && !defined(SHARDSTEP_NO_NVTX)
-// With no profiler attached, each of these only tests a pointer.
-inline void begin_nvtx_range(const char* name) { nvtxRangePushA(name); }
+// With no profiler attached, each of these only tests a flag or a pointer.
+inline void begin_nvtx_range(const char* name) {
+  // NVTX would start itself, but through volatile flags, which TSan reports as a race of threads.
+  [[maybe_unused]] static const bool started = (nvtxInitialize(nullptr), true);
+  nvtxRangePushA(name);
+}
 inline void end_nvtx_range() { nvtxRangePop(); }
 
 inline constexpr device_hooks cuda_hooks{select_gpu, restore_gpu, begin_nvtx_range, end_nvtx_range};

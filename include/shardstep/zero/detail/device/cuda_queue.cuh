@@ -13,6 +13,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -153,7 +154,7 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
       (*std::unique_ptr<task>(static_cast<task*>(given)))();
     };
     check_cuda(cudaLaunchHostFunc(stream_.get(), run_once, queued.get()), "cudaLaunchHostFunc");
-    static_cast<void>(queued.release());
+    std::ignore = queued.release();  // `run_once` frees it.
   }
 
   [[nodiscard]] std::pmr::memory_resource* memory(tier where) override {
