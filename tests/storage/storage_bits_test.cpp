@@ -131,7 +131,7 @@ TEST_CASE("pairs have the bits of scalar code from an odd index, and beside larg
   constexpr std::size_t size = 1001;
   floats values = random_floats(5, size);
   for (std::size_t i = 100; i < size; i += 171) {
-    values[i] *= i % 2 == 0 ? 0x1p60F : 8.0F;
+    values[i] *= std::array{0x1p60F, 8.0F, 0x1p70F, -0x1p40F}.at(i % 4);
   }
   for (const storages kind : lean_storages) {
     stored before(kind, lean_rules[0], values);
@@ -178,6 +178,26 @@ TEST_CASE("a NaN stays one, and the largest values stay finite, in every storage
     CHECK(beyond_largest(storages::pure_bf16, 0x1.fep127F, 0x1p120));
     CHECK(beyond_largest(storages::compact, 0x1.fffep127F, 0x1p112));
     CHECK(beyond_largest(storages::fp16_alone, 65504.0F, 32));
+  }
+}
+
+TEST_CASE("one largest value among ordinary ones stays finite, in any lane", "[isa]") {
+  constexpr std::size_t size = 64;
+  const float largest = GENERATE(0x1.fep127F, -0x1.fep127F);
+  // The step adds three quarters of the way from that value to infinity.
+  const shardstep::adamw rule{.lr = 0x1.8p119, .beta1 = 0, .weight_decay = 0};
+  for (const auto& on : every_isa()) {
+    for (std::size_t i = 0; i < size; ++i) {
+      CAPTURE(name_of(on), i);
+      floats weights(size, 3.0F);
+      floats gradient(size, 0.0F);
+      weights[i] = largest;
+      gradient[i] = -std::copysign(1.0F, largest);
+      stored tensor(storages::pure_bf16, rule, weights);
+      tensor.set_gradient(gradient);
+      tensor.step({.step = 1}, on);
+      REQUIRE(tensor.weights() == weights);
+    }
   }
 }
 

@@ -127,6 +127,14 @@ class lanes {
   native value_;
 };
 
+/// Whether every value is below 2^65 in magnitude, and so is no NaN and far from overflow. Adding
+/// 2^40 gives all such values an exponent whose second highest bit is clear, so one `or` tells.
+/// Kernels branch on this, so the bound must be one that no healthy run comes near.
+template <class... Ops>
+SHARDSTEP_INLINE bool far_from_overflow(lanes<Ops>... values) {
+  return !((values + 0x1p40F).bits() | ...).any(0x2000'0000U);
+}
+
 }  // namespace detail
 
 /// What a rule computes on: one float, or a vector of them. Floats convert to it implicitly.

@@ -10,6 +10,7 @@
 #include <shardstep/core/element.hpp>
 #include <shardstep/core/float_math.hpp>
 #include <shardstep/core/half.hpp>
+#include <shardstep/core/lanes.hpp>
 #include <shardstep/core/words.hpp>
 
 namespace shardstep::detail {
@@ -49,11 +50,11 @@ struct paired_ops {
     return {One::evens(first, second), One::odds(first, second)};
   }
 
-  /// The same arithmetic as `bf16(float)`. A NaN has the highest bit of the exponent set.
+  /// The same arithmetic as `bf16(float)`.
   SHARDSTEP_INLINE static void store(bf16* to, native value) {
     const words<paired_ops> bits(to_bits(value));
     auto rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
-    if (bits.any(0x4000'0000U)) [[unlikely]] {
+    if (!far_from_overflow(lanes<paired_ops>::from_bits(bits))) [[unlikely]] {
       rounded =
           if_below(float_infinity_bits, bits & float_magnitude_mask, bits | 0x0040'0000U, rounded);
     }

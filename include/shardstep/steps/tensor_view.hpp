@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <shardstep/core/attributes.hpp>
+#include <shardstep/core/lanes.hpp>
 #include <shardstep/storage/rounding.hpp>
 #include <shardstep/storage/states.hpp>
 #include <shardstep/storage/weights.hpp>
@@ -83,7 +84,7 @@ struct tensor_view {
                                       const Key& key) const {
     for (std::size_t n = 0; n < count; ++n) {
       if constexpr (Lane::is_paired) {
-        if (all_below_two(w[n].bits())) [[likely]] {
+        if (far_from_overflow(w[n])) [[likely]] {
           weights.store(first + n * Lane::width, w[n], unguarded<Key>{key}, false);
           continue;
         }
@@ -100,7 +101,7 @@ struct tensor_view {
         states.template load<Lane, K>(i)...};
     const Lane weight = updated<Lane>(step, i, state[K]...);
     if constexpr (Lane::is_paired) {
-      if (all_below_two((weight.bits() | ... | state[K].bits()))) [[likely]] {
+      if (far_from_overflow(weight, state[K]...)) [[likely]] {
         const unguarded<rounding_key> key{step.key};
         weights.store(i, weight, key, deferring);
         (states.template store<K>(i, state[K], key), ...);

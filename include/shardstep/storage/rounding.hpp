@@ -144,14 +144,7 @@ struct to_nearest {
   }
 };
 
-/// Whether every value is below 2 in magnitude, as nearly all weights and moments are. Such values
-/// are far from overflow, and it takes only an `or` of their bits to tell.
-template <class Words>
-SHARDSTEP_INLINE bool all_below_two(Words ored_bits) {
-  return !ored_bits.any(0x4000'0000U);
-}
-
-/// Borrows a key, for values that are `all_below_two`. They round the same without the guards.
+/// Borrows a key, for values that are `far_from_overflow`. They round the same without the guards.
 template <class Key>
 struct unguarded {
   const Key& key;
