@@ -64,7 +64,8 @@ def output_of(command: list[str], text: str = "") -> str:
 def kernel_assembly(isa: Isa, build: Path) -> str:
     """The ISA's kernels, compiled with the build's own command."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    entry = next(e for e in entries if e["file"].endswith(f"/shardstep_kernels/{isa.name}.cpp"))
+    source = f"/shardstep_step_kernels/{isa.name}.cpp"
+    entry = next(e for e in entries if e["file"].endswith(source))
     command = shlex.split(entry["command"])
     command[command.index("-o") + 1] = "-"
     return output_of([*command, "-S"])

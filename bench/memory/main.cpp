@@ -51,8 +51,8 @@ void follow_the_plan(ss::zero_stage stage) {
   constexpr int steps = 2000;
   constexpr int settled = 10;
   const ss::layout layout = equal_units(8, mebi / 2);
-  const double planned =
-      2 * in_mib(ss::plan_memory(layout, {.stage = stage, .ranks = 2}).host.total());
+  const ss::job_shape job{.stage = stage, .ranks = 2, .one_host = true};
+  const double planned = 2 * in_mib(ss::plan_memory(layout, job).host.total());
   const double baseline = status_mib("VmRSS:");
   double early = 0;
   double late = 0;
