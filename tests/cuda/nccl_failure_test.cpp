@@ -115,8 +115,11 @@ TEST_CASE("in the agreed order a host queues whole passes without hearing from a
             if (rank != 0) {
               first_has_queued.wait();
             }
-            self.forward();
-            self.backward();
+            // A first rank that waited for the others fails at the deadline, and still frees them.
+            static_cast<void>(error_of([&] {
+              self.forward();
+              self.backward();
+            }));
             if (rank == 0) {
               first_has_queued.count_down();
             }
