@@ -1,7 +1,7 @@
 include(CheckCXXSourceCompiles)
 
 # shardstep_add_kernels(<target>
-#                       [RULES <adam|adamw|lion|adagrad|type>...]
+#                       [RULES <adam|adamw|lion|adagrad|sgd|momentum_sgd|lamb|muon|type>...]
 #                       [PRECISIONS <fp32|bf16|fp16|split|pure-bf16|compact|type>...]
 #                       [HEADERS <header>...]
 #                       [COMPILE_OPTIONS <flag>...]
@@ -39,15 +39,14 @@ function(shardstep_add_kernels target)
     string(APPEND declarations " ${text} ")
   endforeach()
 
-  set(has_every_kernel TRUE)
   _shardstep_kernel_types(rules rule "${arg_RULES}" "${declarations}"
-    NAMES adam adamw lion adagrad
-    TYPES shardstep::adam shardstep::adamw shardstep::lion shardstep::adagrad)
+    NAMES adam adamw lion adagrad sgd momentum_sgd lamb muon
+    TYPES shardstep::adam shardstep::adamw shardstep::lion shardstep::adagrad shardstep::sgd
+          shardstep::momentum_sgd shardstep::lamb shardstep::muon)
+  set(builtin_precisions fp32 mixed_bf16 mixed_fp16 split pure_bf16 compact)
+  list(TRANSFORM builtin_precisions PREPEND shardstep::precision::)
   _shardstep_kernel_types(precisions precision "${arg_PRECISIONS}" "${declarations}"
-    NAMES fp32 bf16 fp16 split pure-bf16 compact
-    TYPES shardstep::precision::fp32 shardstep::precision::mixed_bf16
-          shardstep::precision::mixed_fp16 shardstep::precision::split
-          shardstep::precision::pure_bf16 shardstep::precision::compact)
+    NAMES fp32 bf16 fp16 split pure-bf16 compact TYPES ${builtin_precisions})
 
   set(instantiations "")
   foreach(rule IN LISTS rules)
@@ -75,7 +74,12 @@ function(shardstep_add_kernels target)
   endforeach()
 
   if(NOT arg_KERNELS_ONLY)
-    _shardstep_add_parts(${target} ${has_every_kernel})
+    # These are the kernels that an any_optimizer needs for an any_rule.
+    set(missing shardstep::adam shardstep::adamw shardstep::lion shardstep::adagrad
+                ${builtin_precisions})
+    list(REMOVE_ITEM missing ${rules} ${precisions})
+    string(COMPARE EQUAL "${missing}" "" covers_any_rule)
+    _shardstep_add_parts(${target} ${covers_any_rule})
   endif()
 
   target_compile_definitions(${target} PUBLIC SHARDSTEP_DISPATCH)
@@ -110,11 +114,11 @@ function(_shardstep_add_mpi_part target)
   endif()
 endfunction()
 
-function(_shardstep_add_parts target has_every_kernel)
+function(_shardstep_add_parts target covers_any_rule)
   _shardstep_add_part(${target} threads comm/detail/threads.ipp)
   _shardstep_add_part(${target} zero zero/detail/zero.ipp)
   _shardstep_add_part(${target} configs deepspeed/detail/read_config.ipp)
-  if(has_every_kernel)
+  if(covers_any_rule)
     _shardstep_add_part(${target} any_rule zero/detail/update/any_rule.ipp)
   endif()
   if(TARGET shardstep::io)
@@ -150,8 +154,7 @@ function(_shardstep_check_kernel_target target)
 endfunction()
 
 # Turns the caller's words into C++ types. A word that is not built in must be a qualified name, or
-# be mentioned in `declarations`, so that a slip is reported here and not by the compiler. If a
-# built-in type is left out, it clears the caller's `has_every_kernel`.
+# be mentioned in `declarations`, so that a slip is reported here and not by the compiler.
 function(_shardstep_kernel_types result kind words declarations)
   cmake_parse_arguments(PARSE_ARGV 4 builtin "" "" "NAMES;TYPES")
   if(words STREQUAL "")
@@ -173,10 +176,6 @@ function(_shardstep_kernel_types result kind words declarations)
     list(APPEND types "${word}")
   endforeach()
   list(REMOVE_DUPLICATES types)
-  list(REMOVE_ITEM builtin_TYPES ${types})
-  if(builtin_TYPES)
-    set(has_every_kernel FALSE PARENT_SCOPE)
-  endif()
   set(${result} "${types}" PARENT_SCOPE)
 endfunction()
 

@@ -9,7 +9,9 @@
 #include <shardstep/memory/buffer.hpp>
 #include <shardstep/rules/adagrad.hpp>
 #include <shardstep/rules/adam.hpp>
+#include <shardstep/rules/lamb.hpp>
 #include <shardstep/rules/lion.hpp>
+#include <shardstep/rules/sgd.hpp>
 #include <shardstep/steps/convert.hpp>
 #include <shardstep/steps/norm.hpp>
 #include <shardstep/steps/step.hpp>

@@ -24,6 +24,7 @@
 #include <shardstep/steps/device.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
+#include <shardstep/steps/trust_ratio.hpp>
 
 #if !defined(SHARDSTEP_DISPATCH)
 #include <shardstep/cpu/kernels.hpp>
@@ -44,6 +45,11 @@ struct backend<cpu<Isa>> {
   static Table place(const device_type& /*device*/, Table table,
                      std::pmr::memory_resource* /*memory*/) {
     return table;
+  }
+  /// Gives a placed table the entries of one with the same tensors.
+  template <class Table>
+  static void rewrite(const device_type& /*device*/, Table& placed, const Table& table) {
+    placed.entries = table.entries;
   }
 
   template <class Rule, class Precision>
@@ -76,6 +82,34 @@ struct backend<cpu<Isa>> {
                      const tensor_table<Precision, Rule::state_count>& table, part share) {
     const default_float_environment mode;
     update_part(update_kernel_for<Rule, Precision>(device), rule, context, table, share);
+  }
+
+  /// Adds the norms of each of the table's entries to its place in `norms`.
+  template <class Rule, class Precision>
+  static void measure(const device_type& device, const Rule& rule, const step_context& context,
+                      const tensor_table<Precision, Rule::state_count>& table,
+                      std::span<trust_norms> norms) {
+    const auto kernel =
+        pick(device, []<class I>(I /*isa*/) { return &measure_kernel<I, Rule, Precision>; });
+    std::mutex adding;
+    in_parallel(device, table.gradients.blocks.padded_size(), [&](part share) {
+      for_each_task(address_of(kernel), rule, context, table, share,
+                    [&](std::size_t index, const update_task<Rule, Precision>& task) {
+                      exact_sum weights;
+                      exact_sum direction;
+                      kernel(task, weights, direction);
+                      const std::scoped_lock lock(adding);
+                      norms[index].weights += squared_norm(weights);
+                      norms[index].direction += squared_norm(direction);
+                    });
+    });
+  }
+
+  template <class Weights>
+  static void update_ema(const device_type& device, const ema_update<Weights>& update,
+                         std::size_t size) {
+    const auto kernel = pick(device, []<class I>(I /*isa*/) { return &ema_kernel<I, Weights>; });
+    in_parallel(device, size, [&](part share) { kernel(update, share.of(size)); });
   }
 
   template <class T>
@@ -206,27 +240,42 @@ struct backend<cpu<Isa>> {
   template <class Kernel, class Rule, class Table>
   static void update_part(Kernel kernel, const Rule& rule, const step_context& context,
                           const Table& table, part share) {
-    // Neighbours usually share their factors, and with them the coefficients.
+    for_each_task(address_of(kernel), rule, context, table, share,
+                  [&](std::size_t /*index*/, const auto& task) { kernel(task); });
+  }
+
+  /// Calls `visit(entry's index, task)` for each stretch of a table that belongs to `share`.
+  template <class Rule, class Precision, class Visit>
+  static void for_each_task(std::uintptr_t kernel, const Rule& rule, const step_context& context,
+                            const tensor_table<Precision, Rule::state_count>& table, part share,
+                            Visit visit) {
+    // Neighbours usually share their factors and their step, and with them the coefficients.
     tensor_factors factors;
+    std::int64_t missed_steps = 0;
     update_of<Rule> update = rule.at_step(context.step);
     const block_sequence& blocks = table.gradients.blocks;
     const bool beyond_cache = blocks.padded_size() >= elements_beyond_cache;
     for_each_tuned(
-        address_of(kernel), blocks, !beyond_cache, share,
+        kernel, blocks, !beyond_cache, share,
         [&](std::size_t index, index_range range, prefetch ahead) {
           const auto& entry = table.entries[index];
-          if (entry.factors != factors) {
+          if (entry.is_idle) {
+            return;
+          }
+          if (entry.factors != factors || entry.missed_steps != missed_steps) {
             factors = entry.factors;
-            update = with_factors(rule, factors).at_step(context.step);
+            missed_steps = entry.missed_steps;
+            update = with_factors(rule, factors).at_step(context.step - missed_steps);
           }
           const bool last = index + 1 == table.entries.size();
-          kernel({{update, static_cast<float>(context.grad_scale), key_of(context, entry.origin)},
-                  entry.view,
-                  range,
-                  beyond_cache,
-                  ahead,
-                  last ? nullptr : &table.entries[index + 1].view,
-                  last ? 0 : blocks.spans()[index + 1].size()});
+          visit(index, update_task<Rule, Precision>{{update, static_cast<float>(context.grad_scale),
+                                                     key_of(context, entry.origin)},
+                                                    entry.view,
+                                                    range,
+                                                    beyond_cache,
+                                                    ahead,
+                                                    last ? nullptr : &table.entries[index + 1].view,
+                                                    last ? 0 : blocks.spans()[index + 1].size()});
         });
   }
 

@@ -11,6 +11,7 @@
 #include <shardstep/core/squared_norm.hpp>
 #include <shardstep/cpu/cache.hpp>
 #include <shardstep/rules/rule.hpp>
+#include <shardstep/steps/ema.hpp>
 #include <shardstep/steps/tensor_view.hpp>
 
 namespace shardstep::detail {
@@ -45,12 +46,21 @@ inline namespace list_this_rule_and_precision_in_shardstep_add_kernels {
 template <class Isa, class Rule, class Precision>
 [[gnu::flatten]] void update_kernel(const update_task<Rule, Precision>& task);
 
+/// For a rule that `has_trust_ratio`. Adds the squares of the weights, and of the direction in
+/// which the task would move them. The range starts a block.
+template <class Isa, class Rule, class Precision>
+[[gnu::flatten]] void measure_kernel(const update_task<Rule, Precision>& task, exact_sum& weights,
+                                     exact_sum& direction);
+
 }  // namespace list_this_rule_and_precision_in_shardstep_add_kernels
 
 /// Adds the squares of `size` elements that start a block.
 template <class Isa, class T>
 [[gnu::flatten]] void norm_kernel(const T* elements, std::size_t size, prefetch ahead,
                                   exact_sum& total);
+
+template <class Isa, class Weights>
+[[gnu::flatten]] void ema_kernel(const ema_update<Weights>& update, index_range range);
 
 template <class Isa, class From, class To>
 struct transfer_kernels {

@@ -225,6 +225,12 @@ SHARDSTEP_INLINE void update_blocks(const Task& task) {
                                                                              end - whole);
 }
 
+/// It is out of line because it is long, and would be compiled again for every precision.
+template <class Isa>
+[[gnu::noinline, gnu::flatten]] void add_block(const float* block, exact_sum& total) {
+  total.add(sum_block<vector_lane<Isa>>(block));
+}
+
 inline namespace list_this_rule_and_precision_in_shardstep_add_kernels {
 
 template <class Isa, class Rule, class Precision>
@@ -238,6 +244,41 @@ void update_kernel(const update_task<Rule, Precision>& task) {
     update_floats<Isa>(local);
   } else {
     update_elements<Isa, lane>(local);
+  }
+}
+
+/// Each block's values are made in the first-level cache, and summed there.
+template <class Isa, class Rule, class Precision>
+void measure_kernel(const update_task<Rule, Precision>& task, exact_sum& weights,
+                    exact_sum& direction) {
+  using lane = vector_lane<Isa>;
+  const update_task<Rule, Precision> local = task;
+  const std::size_t end = local.range.end;
+  const std::size_t distance = local.ahead.bytes / sizeof(float);
+  alignas(cache_line_bytes) float w[block_size];
+  alignas(cache_line_bytes) float u[block_size];
+  for (std::size_t first = local.range.begin; first < end; first += block_size) {
+    const auto measure = [&]<class Lane>(std::size_t k) {
+      const Lane weight = local.tensor.weights.template load<Lane>(first + k);
+      weight.store(w + k);
+      local.tensor.direction(local.step, first + k, weight).store(u + k);
+    };
+    const std::size_t size = end - first < block_size ? end - first : block_size;
+    std::size_t k = 0;
+    for (; k + lane::width <= size; k += lane::width) {
+      if (local.ahead.level != 0 && k % floats_per_line == 0 && first + k + distance < end) {
+        local.tensor.for_each_array(first + k + distance, local.ahead, true);
+      }
+      measure.template operator()<lane>(k);
+    }
+    for (; k < size; ++k) {
+      measure.template operator()<scalar_lane<Isa>>(k);
+    }
+    for (; k < block_size; ++k) {
+      w[k] = u[k] = 0.0F;
+    }
+    add_block<Isa>(w, weights);
+    add_block<Isa>(u, direction);
   }
 }
 
@@ -280,6 +321,11 @@ void norm_kernel(const T* elements, std::size_t size, prefetch ahead, exact_sum&
   if (whole < size) {
     total.add(sum_short_block<lane>(elements + whole, size - whole));
   }
+}
+
+template <class Isa, class Weights>
+void ema_kernel(const ema_update<Weights>& update, index_range range) {
+  for_each_lane<Isa>(range.begin, range.end, update);
 }
 
 template <class Isa, class From, class To>

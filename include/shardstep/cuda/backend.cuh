@@ -6,12 +6,14 @@
 #include <memory>
 #include <memory_resource>
 #include <span>
+#include <vector>
 
 #include <shardstep/core/average.hpp>
 #include <shardstep/core/squared_norm.hpp>
 #include <shardstep/cuda/check.cuh>
 #include <shardstep/cuda/device.cuh>
 #include <shardstep/cuda/device_table.cuh>
+#include <shardstep/cuda/measure_kernel.cuh>
 #include <shardstep/cuda/memory.cuh>
 #include <shardstep/cuda/norm_kernel.cuh>
 #include <shardstep/cuda/transfer_kernels.cuh>
@@ -19,18 +21,20 @@
 #include <shardstep/steps/device.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
+#include <shardstep/steps/trust_ratio.hpp>
 
 namespace shardstep::detail {
 
-/// Launches the norm kernel into scratch memory, and waits for the result. The memory is from the
-/// stream's pool, unless the GPU has no pools, as some virtual ones do not.
-template <element_type T, class Tensors>
-squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
+/// Calls `launch(totals)` with as many zeroed sums in scratch memory as `results` has, and waits
+/// for them. The memory is from the stream's pool, unless the GPU has no pools, as some virtual
+/// ones do not.
+template <class Launch>
+void wait_for_sums(cudaStream_t stream, std::span<exact_sum> results, Launch launch) {
   void* scratch = nullptr;
-  const cudaError_t pooled = cudaMallocAsync(&scratch, sizeof(exact_sum), stream);
+  const cudaError_t pooled = cudaMallocAsync(&scratch, results.size_bytes(), stream);
   if (pooled == cudaErrorNotSupported) {
     static_cast<void>(cudaGetLastError());
-    check_cuda(cudaMalloc(&scratch, sizeof(exact_sum)), "cudaMalloc");
+    check_cuda(cudaMalloc(&scratch, results.size_bytes()), "cudaMalloc");
   } else {
     check_cuda(pooled, "cudaMallocAsync");
   }
@@ -38,16 +42,22 @@ squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
     check_cuda_release(pooled == cudaSuccess ? cudaFreeAsync(memory, stream) : cudaFree(memory),
                        "freeing the norm's memory");
   };
-  const std::unique_ptr<exact_sum, decltype(release)> total(static_cast<exact_sum*>(scratch),
-                                                            release);
-  check_cuda(cudaMemsetAsync(scratch, 0, sizeof(exact_sum), stream), "cudaMemsetAsync");
-  launch_norm<T>(stream, tensors, total.get());
+  const std::unique_ptr<exact_sum, decltype(release)> totals(static_cast<exact_sum*>(scratch),
+                                                             release);
+  check_cuda(cudaMemsetAsync(scratch, 0, results.size_bytes(), stream), "cudaMemsetAsync");
+  launch(totals.get());
+  copy_now(stream, totals.get(), results.data(), results.size());
+}
+
+template <element_type T, class Tensors>
+squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
   exact_sum sum;
-  copy_now(stream, total.get(), &sum, 1);
+  wait_for_sums(stream, {&sum, 1},
+                [&](exact_sum* total) { launch_norm<T>(stream, tensors, total); });
   return squared_norm(sum);
 }
 
-/// Everything but `sum_squares`, which returns a value, only queues work.
+/// Whatever gives no norm and writes no table only queues work.
 template <>
 struct backend<cuda> {
   using device_type = cuda;
@@ -59,6 +69,11 @@ struct backend<cuda> {
                                                    const tensor_table<Precision, StateCount>& table,
                                                    std::pmr::memory_resource* memory) {
     return {device, table, memory};
+  }
+  template <class Precision, std::size_t StateCount>
+  static void rewrite(const cuda& device, const placed_table<Precision, StateCount>& placed,
+                      const tensor_table<Precision, StateCount>& table) {
+    placed.rewrite(device, table);
   }
 
   template <class Rule, class Precision>
@@ -82,6 +97,34 @@ struct backend<cuda> {
   static void update(const cuda& /*device*/, const Rule& /*rule*/, const step_context& /*context*/,
                      const tensor_table<Precision, StateCount>& /*table*/, Part... /*share*/) {
     static_assert(!update_rule<Rule>, "shardstep: put the list in a cuda_tensor_list first");
+  }
+
+  template <class Rule, class Precision>
+  static void measure(const cuda& device, const Rule& rule, const step_context& context,
+                      const tensor_table<Precision, Rule::state_count>& table,
+                      std::span<trust_norms> norms) {
+    if (norms.empty()) {
+      return;
+    }
+    std::vector<exact_sum> sums(2 * norms.size());
+    wait_for_sums(device.stream, sums, [&](exact_sum* totals) {
+      for (std::size_t i = 0; i < norms.size(); ++i) {
+        const std::size_t size = table.gradients.blocks.spans()[i].size();
+        if (const auto& entry = table.entries[i]; size > 0 && !entry.is_idle) {
+          check_reachable(entry.view);
+          launch_measure<Precision>(device.stream, rule, context, entry, size, totals + (2 * i));
+        }
+      }
+    });
+    for (std::size_t i = 0; i < norms.size(); ++i) {
+      norms[i].weights += squared_norm(sums[2 * i]);
+      norms[i].direction += squared_norm(sums[(2 * i) + 1]);
+    }
+  }
+
+  template <class Weights>
+  static void update_ema(const cuda& device, const ema_update<Weights>& update, std::size_t size) {
+    launch_elementwise(device.stream, ema_elements<Weights>{update}, size);
   }
 
   template <class T>

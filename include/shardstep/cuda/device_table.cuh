@@ -34,15 +34,17 @@ class device_table {
   device_table(const cuda& device, const tensor_table<Precision, StateCount>& host,
                std::pmr::memory_resource* memory)
       : blocks_(host.gradients.blocks.padded_size() / block_size) {
-    std::vector<placed<entry>> table;
-    for (std::size_t i = 0; i < host.entries.size(); ++i) {
-      if (const index_range span = host.gradients.blocks.spans()[i]; !span.empty()) {
-        check_reachable(host.entries[i].view);
-        table.push_back({host.entries[i], span.size(), span.begin / block_size});
-      }
+    const std::vector<placed<entry>> table = entries_of(host);
+    for (const placed<entry>& each : table) {
+      check_reachable(each.tensor.view);
     }
     table_ = {table.size(), memory != nullptr ? memory : default_memory(device)};
     copy_now(device.stream, table.data(), table_.data(), table.size());
+  }
+
+  /// Takes the entries of a table with the same tensors, and waits for them to be copied.
+  void rewrite(const cuda& device, const tensor_table<Precision, StateCount>& host) const {
+    copy_now(device.stream, entries_of(host).data(), table_.data(), table_.size());
   }
 
   [[nodiscard]] many_tensors<entry> tensors() const {
@@ -50,6 +52,16 @@ class device_table {
   }
 
  private:
+  static std::vector<placed<entry>> entries_of(const tensor_table<Precision, StateCount>& host) {
+    std::vector<placed<entry>> table;
+    for (std::size_t i = 0; i < host.entries.size(); ++i) {
+      if (const index_range span = host.gradients.blocks.spans()[i]; !span.empty()) {
+        table.push_back({host.entries[i], span.size(), span.begin / block_size});
+      }
+    }
+    return table;
+  }
+
   allocation<placed<entry>> table_;
   std::size_t blocks_;
 };

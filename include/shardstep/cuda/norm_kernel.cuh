@@ -1,9 +1,11 @@
 #pragma once
 
-// The GPU kernel for a gradient's sum of squares.
+// The GPU kernel for a sum of squares.
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/squared_norm.hpp>
@@ -11,18 +13,34 @@
 
 namespace shardstep::detail {
 
+// A norm reads a source of values, which has `load<Lane>(i)` and `aligned()`.
+
 template <element_type T>
-SHARDSTEP_INLINE const T* gradient_of(const T* elements) {
-  return elements;
-}
-template <class Entry>
-  requires requires(Entry entry) { entry.view.gradient; }
-SHARDSTEP_INLINE auto gradient_of(const Entry& entry) {
-  return entry.view.gradient;
+struct stored_values {
+  const T* elements;
+
+  [[nodiscard]] SHARDSTEP_INLINE bool aligned() const { return is_vector_aligned(elements); }
+  template <class Lane>
+  [[nodiscard]] SHARDSTEP_INLINE Lane load(std::size_t i) const {
+    return Lane::load(elements + i);
+  }
+};
+
+/// An array stands for its elements, and an entry of a `tensor_table` for its gradient.
+template <class Tensor>
+SHARDSTEP_INLINE decltype(auto) source_of(const Tensor& tensor) {
+  if constexpr (std::is_pointer_v<Tensor>) {
+    return stored_values<std::remove_cvref_t<decltype(*tensor)>>{tensor};
+  } else if constexpr (requires { tensor.origin; }) {
+    return source_of(tensor.view.gradient);
+  } else {
+    return tensor;
+  }
 }
 
-/// Adds the squares of the gradients of `Tensors` to `*total`, in the order of `sum_block`, so with
+/// Adds the squares of the values of `Tensors` to `*total`, in the order of `sum_block`, so with
 /// the same bits as on a CPU. Integer atomics are exact, so the order of groups does not matter.
+/// `T` is the narrowest type that it reads.
 template <element_type T, class Tensors>
 struct norm_body {
   using lane = gpu_vector_lane<T>;
@@ -84,7 +102,8 @@ struct norm_body {
 
  private:
   struct block {
-    const T* elements;
+    decltype(source_of(std::declval<const typename Tensors::tensor_type&>())) source;
+    std::size_t start;
     unsigned size;
   };
 
@@ -99,7 +118,7 @@ struct norm_body {
 
   [[nodiscard]] SHARDSTEP_INLINE block block_at(std::size_t index) const {
     const auto& found = tensors.find(index);
-    return {gradient_of(found.tensor) + found.start_of(index), found.size_of(index)};
+    return {source_of(found.tensor), found.start_of(index), found.size_of(index)};
   }
 
   SHARDSTEP_INLINE static bool any_of(const bool (&flags)[threads_per_block]) {
@@ -112,8 +131,8 @@ struct norm_body {
 
   /// Stores the sums of the `width` columns from `column`. Returns false if they are all zeros.
   SHARDSTEP_INLINE static bool sum_columns(block from, unsigned column, float* sums) {
-    if (from.size == block_size && is_vector_aligned(from.elements)) {
-      return sum_rows<lane>(from.elements + column, block_size / columns, 1.0F, sums);
+    if (from.size == block_size && from.source.aligned()) {
+      return sum_rows<lane>(from, column, block_size / columns, 1.0F, sums);
     }
     bool has_values = false;
     for (unsigned k = 0; k < width; ++k) {
@@ -124,15 +143,16 @@ struct norm_body {
 
   SHARDSTEP_INLINE static bool sum_column(block from, unsigned column, float scale, float* sum) {
     const unsigned rows = (from.size + columns - 1 - column) / columns;
-    return sum_rows<gpu_scalar_lane>(from.elements + column, rows, scale, sum);
+    return sum_rows<gpu_scalar_lane>(from, column, rows, scale, sum);
   }
 
   template <class Lane>
-  SHARDSTEP_INLINE static bool sum_rows(const T* from, unsigned rows, float scale, float* sums) {
+  SHARDSTEP_INLINE static bool sum_rows(block from, unsigned column, unsigned rows, float scale,
+                                        float* sums) {
     Lane sum = 0.0F;
     typename Lane::bits_type seen = 0U;
     for (unsigned row = 0; row < rows; ++row) {
-      Lane x = Lane::load(from + row * columns);
+      Lane x = from.source.template load<Lane>(from.start + column + row * columns);
       seen = seen | x.bits();
       if (scale != 1.0F) {
         x *= scale;

@@ -120,7 +120,9 @@ class cuda_step_state {
 template <update_rule Rule, precision_policy Precision>
 void step(const cuda& device, const Rule& rule, cuda_step_state& state,
           const cuda_tensor_list<Rule, Precision>& tensors, step_options options = {}) {
-  detail::check_rule(rule, largest_factors_of(tensors));
+  static_assert(!detail::has_trust_ratio<Rule>,
+                "shardstep: lamb waits for its norms, so step it with a step_context");
+  detail::check_rule(rule, host_table_of(tensors).largest_factors);
   detail::check_moment_blocks<Precision>(rule);
   detail::check_non_negative("the step", "grad_scale", options.grad_scale);
   const detail::gpu_scope here = on_gpu_of(tensors);

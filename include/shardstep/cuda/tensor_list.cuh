@@ -20,33 +20,34 @@ class cuda_tensor_list {
   /// Allocates the table, from `memory` if that is not null, and waits for it to be copied.
   cuda_tensor_list(const cuda& device, const tensor_list<Rule, Precision>& tensors,
                    std::pmr::memory_resource* memory = nullptr)
-      : largest_factors_(table_of(tensors).largest_factors),
-        table_(device, table_of(tensors), memory) {}
+      : on_host_(table_of(tensors)), table_(device, on_host_, memory) {}
 
   friend const auto& table_of(const cuda_tensor_list& list) { return list.table_; }
   friend detail::gpu_scope on_gpu_of(const cuda_tensor_list& list) {
     return {detail::cuda_hooks, list.gpu_};
   }
-  friend tensor_factors largest_factors_of(const cuda_tensor_list& list) {
-    return list.largest_factors_;
-  }
+  friend const auto& host_table_of(const cuda_tensor_list& list) { return list.on_host_; }
 
  private:
   int gpu_ = detail::current_gpu();
-  tensor_factors largest_factors_;
+  detail::table_for<Rule, Precision> on_host_;
   detail::device_table<detail::precision_for_states<Precision, Rule::state_count>,
                        Rule::state_count>
       table_;
 };
 
-/// Queues one launch that updates every tensor.
+/// Queues one launch that updates every tensor. LAMB first waits for their norms.
 template <update_rule Rule, precision_policy Precision>
 void step(const cuda& device, const Rule& rule, const step_context& context,
           const cuda_tensor_list<Rule, Precision>& tensors) {
-  detail::check_rule(rule, largest_factors_of(tensors));
+  detail::check_rule(rule, host_table_of(tensors).largest_factors);
   detail::check_context(context);
   detail::check_moment_blocks<Precision>(rule, context.first_index);
   const detail::gpu_scope here = on_gpu_of(tensors);
+  if constexpr (detail::has_trust_ratio<Rule>) {
+    table_of(tensors).rewrite(
+        device, detail::with_trust_ratios(device, rule, context, host_table_of(tensors)));
+  }
   detail::backend<cuda>::update(device, rule, context, table_of(tensors));
 }
 

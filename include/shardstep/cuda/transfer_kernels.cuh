@@ -1,12 +1,13 @@
 #pragma once
 
-// The GPU kernels that convert arrays and average them.
+// The GPU kernels that convert arrays, average them, and keep a moving average.
 
 #include <cstddef>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/average.hpp>
 #include <shardstep/cuda/block_walk.cuh>
+#include <shardstep/steps/ema.hpp>
 
 namespace shardstep::detail {
 
@@ -41,6 +42,18 @@ struct average_elements {
   template <class Lane>
   SHARDSTEP_INLINE void operator()(std::size_t i) const {
     average_lanes<Lane>(from, to, accumulate, i);
+  }
+};
+
+template <class Weights>
+struct ema_elements : ema_update<Weights> {
+  using lane = gpu_vector_lane<typename weight_access<Weights>::working_type>;
+
+  [[nodiscard]] bool aligned() const {
+    bool all = is_vector_aligned(this->ema);
+    this->weights.for_each_array(
+        0, [&](const void* array) { all = all && is_vector_aligned(array); }, true);
+    return all;
   }
 };
 

@@ -28,6 +28,15 @@ SHARDSTEP_INLINE array_starts<StateCount> arrays_of(
   return starts;
 }
 
+template <class Precision, std::size_t StateCount>
+SHARDSTEP_INLINE bool is_vector_aligned(const tensor_view<Precision, StateCount>& view) {
+  bool aligned = true;
+  for (const void* array : arrays_of(view).at) {
+    aligned = aligned && is_vector_aligned(array);
+  }
+  return aligned;
+}
+
 /// A step's parameters, known on the host at launch.
 struct host_schedule {
   step_context given;
@@ -109,18 +118,15 @@ struct update_body {
 
   [[nodiscard]] SHARDSTEP_INLINE task prepare(std::size_t block) const {
     const auto& found = tensors.find(block);
-    bool aligned = true;
-    for (const void* array : arrays_of(found.tensor.view).at) {
-      aligned = aligned && is_vector_aligned(array);
-    }
     const step_context context = schedule.context();
     const Rule now = with_factors(rule, {schedule.lr_factor(), 1.0});
-    return {found.tensor.view,
-            {with_factors(now, found.tensor.factors).at_step(context.step),
-             static_cast<float>(context.grad_scale), key_of(context, found.tensor.origin)},
-            found.start_of(block),
-            found.size_of(block),
-            aligned};
+    return {
+        found.tensor.view,
+        {with_factors(now, found.tensor.factors).at_step(context.step - found.tensor.missed_steps),
+         static_cast<float>(context.grad_scale), key_of(context, found.tensor.origin)},
+        found.start_of(block),
+        found.tensor.is_idle ? 0 : found.size_of(block),
+        is_vector_aligned(found.tensor.view)};
   }
 };
 

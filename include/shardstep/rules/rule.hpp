@@ -30,6 +30,15 @@ constexpr bool updates_lanes(std::index_sequence<State...> /*states*/) {
                         std::conditional_t<(State >= 0), lane&, void>...>;
 }
 
+/// Whether a rule works on whole matrices, as Muon does, and not element by element.
+template <class Rule>
+inline constexpr bool is_matrix_rule = false;
+
+/// Whether a rule scales each tensor's rate by `trust_ratio(norm of w, norm of u)`, as LAMB does.
+/// Its update then gives u as `direction(w, g, m, v)`.
+template <class Rule>
+inline constexpr bool has_trust_ratio = false;
+
 }  // namespace detail
 
 /// An optimizer's hyperparameters and arithmetic. `rule.at_step(t)` gives an object that is called
@@ -41,6 +50,10 @@ concept update_rule = std::is_trivially_copyable_v<Rule> && requires(Rule rule) 
   { rule.lr } -> std::same_as<double&>;
   requires std::is_trivially_copyable_v<detail::update_of<Rule>>;
 } && detail::updates_lanes<detail::update_of<Rule>>(std::make_index_sequence<Rule::state_count>{});
+
+/// What can update a group of tensors: an `update_rule`, or `muon`.
+template <class Rule>
+concept optimizer_rule = detail::is_matrix_rule<Rule> || update_rule<Rule>;
 
 /// Multiplies a rule's `lr` and `weight_decay` for one tensor.
 struct tensor_factors {
@@ -73,7 +86,7 @@ SHARDSTEP_INLINE Rule with_factors(Rule rule, tensor_factors factors) {
 /// Calls `visit(name, value)` for each of the standard hyperparameters that `rule` has. The value
 /// is a reference to the field.
 template <class Rule, class Visit>
-  requires update_rule<std::remove_cvref_t<Rule>>
+  requires optimizer_rule<std::remove_cvref_t<Rule>>
 void for_each_hyperparameter(Rule&& rule, Visit visit) {
   visit("lr", rule.lr);
   if constexpr (requires { rule.beta1; }) {
@@ -99,13 +112,19 @@ inline void check_non_negative(std::string_view owner, std::string_view name, do
   }
 }
 
+inline void check_fraction(std::string_view owner, std::string_view name, double value) {
+  if (!is_finite_float(value) || value < 0.0 || value > 1.0) {
+    fail(owner, " has ", name, " = ", value, "; it must be in [0, 1]");
+  }
+}
+
 inline void check_factors(std::string_view owner, tensor_factors factors) {
   check_non_negative(owner, "lr_factor", factors.lr_factor);
   check_non_negative(owner, "decay_factor", factors.decay_factor);
 }
 
 /// Checks the standard hyperparameters, then calls the rule's own `validate()` if it has one.
-template <update_rule Rule>
+template <optimizer_rule Rule>
 void check_rule(const Rule& rule) {
   for_each_hyperparameter(rule, [](std::string_view name, double value) {
     if (!name.starts_with("beta")) {
@@ -120,7 +139,7 @@ void check_rule(const Rule& rule) {
 }
 
 /// Checks the rule, and also that no tensor's factors take the rate or the decay out of range.
-template <update_rule Rule>
+template <optimizer_rule Rule>
 void check_rule(const Rule& rule, tensor_factors largest) {
   check_rule(rule);
   check_rule(with_factors(rule, largest));

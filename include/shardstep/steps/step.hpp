@@ -13,6 +13,7 @@
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/steps/tensor_view.hpp>
+#include <shardstep/steps/trust_ratio.hpp>
 #include <shardstep/storage/precision.hpp>
 
 namespace shardstep {
@@ -58,7 +59,15 @@ void step(const Device& device, const Rule& rule, const step_context& context, W
       detail::weight_access<storage>::of(detail::stored_weights(weights)),
       detail::as_stored(gradient).data(),
       {{detail::as_stored(states).data()...}}};
-  detail::backend<Device>::update(device, rule, context, view, gradient.size());
+  if constexpr (detail::has_trust_ratio<Rule>) {
+    detail::tensor_table<policy, Rule::state_count> alone;
+    alone.add({view, {}}, gradient.size());
+    alone = detail::with_trust_ratios(device, rule, context, alone);
+    detail::backend<Device>::update(device, detail::with_factors(rule, alone.entries[0].factors),
+                                    context, view, gradient.size());
+  } else {
+    detail::backend<Device>::update(device, rule, context, view, gradient.size());
+  }
 }
 
 /// Updates every tensor of a list, dividing their elements evenly among the device's threads.
@@ -66,13 +75,20 @@ template <compute_device Device, update_rule Rule, precision_policy Precision>
 void step(const Device& device, const Rule& rule, const step_context& context,
           const tensor_list<Rule, Precision>& tensors) {
   detail::check_list_step(rule, context, tensors);
-  detail::backend<Device>::update(device, rule, context, table_of(tensors));
+  if constexpr (detail::has_trust_ratio<Rule>) {
+    detail::backend<Device>::update(
+        device, rule, context, detail::with_trust_ratios(device, rule, context, table_of(tensors)));
+  } else {
+    detail::backend<Device>::update(device, rule, context, table_of(tensors));
+  }
 }
 
 /// Updates one part of a list on the calling thread, for callers with their own thread pool.
 template <compute_device Device, update_rule Rule, precision_policy Precision>
 void step(const Device& device, const Rule& rule, const step_context& context,
           const tensor_list<Rule, Precision>& tensors, part share) {
+  static_assert(!detail::has_trust_ratio<Rule>,
+                "shardstep: lamb needs the norms of whole tensors, so step the whole list");
   detail::check_list_step(rule, context, tensors);
   detail::backend<Device>::update(device, rule, context, table_as_added(tensors), share);
 }
@@ -85,6 +101,9 @@ void step(const Device& /*device*/, const Rule& /*rule*/, const step_context& /*
           const Weights& /*weights*/, const Gradient& /*gradient*/, const States&... /*states*/) {
   if constexpr (!compute_device<Device>) {
     static_assert(compute_device<Device>, "shardstep: pass a device first, such as cpu<>{}");
+  } else if constexpr (detail::is_matrix_rule<Rule>) {
+    static_assert(!detail::is_matrix_rule<Rule>,
+                  "shardstep: muon needs <shardstep/muon.hpp>, and the shape of its matrix");
   } else if constexpr (!update_rule<Rule>) {
     static_assert(update_rule<Rule>, "shardstep: pass a rule second, such as adamw{}");
   } else if constexpr (!detail::weights_argument<Weights>) {

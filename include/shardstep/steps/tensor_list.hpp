@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <numeric>
 #include <span>
@@ -84,6 +85,9 @@ struct tensor_table {
     tensor_view<Precision, StateCount> view;
     tensor_factors factors;
     rounding_origin origin{};
+    /// The steps that left it alone, which its own count lacks, and whether this step does too.
+    std::int64_t missed_steps = 0;
+    bool is_idle = false;
   };
 
   std::vector<entry> entries;

@@ -78,6 +78,21 @@ struct tensor_view {
     weights.store(i, updated<Lane>(step, i, m, v), step.key, false);
   }
 
+  /// What the step would move `weight` along, for a rule that `has_trust_ratio`. It stores nothing.
+  template <class Lane, class Step>
+  [[nodiscard]] SHARDSTEP_INLINE Lane direction(const Step& step, std::size_t i,
+                                                Lane weight) const {
+    Lane m;
+    Lane v;
+    if constexpr (in_blocks) {
+      states.load(i, m, v);
+    } else {
+      m = states.template load<Lane, 0>(i);
+      v = states.template load<Lane, 1>(i);
+    }
+    return step.update.direction(weight, Lane::load(gradient + i) * step.grad_scale, m, v);
+  }
+
  private:
   template <class Lane, class Key>
   SHARDSTEP_INLINE void store_weights(std::size_t first, std::size_t count, const Lane* w,

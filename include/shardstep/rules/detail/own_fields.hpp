@@ -172,8 +172,19 @@ bool for_each_field(const T& object, Visit visit) {
 /// A name and a value, as messages and checkpoints give them.
 using setting = std::pair<std::string, std::string>;
 
-/// Such as {"field 3 of clamped_sgd", "0.25"}. It is empty for the built-in rules.
-template <update_rule Rule>
+/// What a rule's `field_names` call the field at a position, if it has them.
+template <class Rule>
+std::string name_of_field(std::size_t position) {
+  if constexpr (requires { std::string{Rule::field_names.at(position)}; }) {
+    if (position <= Rule::field_names.size()) {
+      return std::string{Rule::field_names.at(position - 1)};
+    }
+  }
+  return concat("field ", position, " of ", Rule::name);
+}
+
+/// Such as {"nesterov", "true"}, or {"field 3 of clamped_sgd", "0.25"}.
+template <optimizer_rule Rule>
 std::vector<setting> own_fields(Rule rule) {
   std::array<bool, sizeof(Rule)> is_standard{};
   for_each_hyperparameter(rule, [&](std::string_view /*name*/, const auto& field) {
@@ -190,7 +201,7 @@ std::vector<setting> own_fields(Rule rule) {
   if constexpr (std::is_aggregate_v<Rule>) {
     if (for_each_field(rule, [&](std::size_t position, std::size_t offset, std::string text) {
           if (!is_standard[offset]) {
-            fields.emplace_back(concat("field ", position, " of ", Rule::name), std::move(text));
+            fields.emplace_back(name_of_field<Rule>(position), std::move(text));
           }
         })) {
       return fields;

@@ -1,0 +1,24 @@
+#pragma once
+
+// The memory and the work that one orthogonalisation takes. This is arithmetic only, so that a plan
+// needs no matrix library.
+
+#include <algorithm>
+#include <cstddef>
+
+namespace shardstep::detail {
+
+/// The bytes that `orthogonalizer` needs beside a matrix of this shape, however it is split.
+constexpr std::size_t orthogonalizer_bytes(std::size_t rows, std::size_t columns) {
+  const std::size_t n = std::min(rows, columns);
+  return sizeof(float) * ((2 * rows * columns) + (4 * n * n));
+}
+
+/// In proportion to the multiplications of five steps of the Gram iteration.
+constexpr double orthogonalizer_cost(std::size_t rows, std::size_t columns) {
+  const auto n = static_cast<double>(std::min(rows, columns));
+  const auto m = static_cast<double>(std::max(rows, columns));
+  return n * n * ((6 * m) + (14 * n));
+}
+
+}  // namespace shardstep::detail
