@@ -65,11 +65,22 @@ void slow_copy(stand_in::route way, std::size_t bytes) {
 /// AdamW, with each chunk's update slowed.
 class slow_rule final : public ss::detail::rule_ops {
  public:
-  slow_rule(const ss::layout& model, const ss::cuda& gpu) : real_({}, precision{}, model, gpu) {}
+  slow_rule(const ss::layout& model, const ss::cuda& gpu) : real_({}, precision{}, model, 0, gpu) {
+    name = real_.name;
+    bytes = real_.bytes;
+  }
 
   [[nodiscard]] ss::detail::rule_summary summary() const override { return real_.summary(); }
   [[nodiscard]] std::uint64_t checksum() const override { return real_.checksum(); }
   [[nodiscard]] double lr() const override { return real_.lr(); }
+  void check_lr(double lr) const override { real_.check_lr(lr); }
+  [[nodiscard]] double trust_ratio(double /*weights*/, double /*direction*/) const override {
+    return 1.0;
+  }
+  [[nodiscard]] std::unique_ptr<ss::detail::matrix_ops> bind_matrices(
+      const ss::detail::step_site& /*site*/) const override {
+    return nullptr;
+  }
   void set_lr(double lr) override { real_.set_lr(lr); }
   [[nodiscard]] std::unique_ptr<ss::detail::bound_step> bind(
       const ss::detail::piece_list& pieces, const ss::detail::step_site& site) const override {
@@ -82,10 +93,12 @@ class slow_rule final : public ss::detail::rule_ops {
   struct slow_step final : ss::detail::bound_step {
     std::unique_ptr<bound_step> real;
 
-    void run(const ss::step_context& context) const override {
+    void measure(const ss::detail::step_inputs& /*inputs*/,
+                 std::span<ss::detail::trust_norms> /*norms*/) override {}
+    void run(const ss::detail::step_inputs& inputs) override {
       is_updating = true;
       update.spend(chunk);
-      real->run(context);
+      real->run(inputs);
     }
   };
 
@@ -103,8 +116,10 @@ void time_steps(ss::communicator_ref all, const char* label, std::size_t chunks,
   const ss::detail::owned_stream stream;
   const ss::cuda gpu{.stream = stream.get()};
   const ss::layout model = bench::equal_units(chunks, ranks * chunk);
-  ss::detail::engine engine(std::make_unique<slow_rule>(model, gpu), ss::layout{model},
-                            ss::zero<2>{}, ss::detail::setup_of<precision>(all, options, gpu, 2));
+  ss::detail::rule_set rules;
+  rules.add(std::make_unique<slow_rule>(model, gpu));
+  ss::detail::engine engine(std::move(rules), ss::layout{model}, ss::zero<2>{},
+                            ss::detail::setup_of<precision>(all, options, gpu, 2));
   engine.initialize(
       [](ss::tensor_id, std::size_t, std::span<float> values) { std::ranges::fill(values, 0.5F); });
   const auto meet = [&] { static_cast<void>(ss::gather_values(all, 0)); };

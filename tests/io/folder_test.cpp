@@ -89,7 +89,7 @@ TEST_CASE("nothing is removed that this training did not write") {
   const std::string annotated = save(*here, here.folder);
   const std::string foreign = save(*other_model, here.folder);
   const std::string future = save(*here, here.folder);
-  forge_manifest(future, R"("version": 2)", R"("version": 3)");
+  forge_manifest(future, R"("version": 3)", R"("version": 4)");
   const std::string elsewhere = save(*here, other_model.folder);
   fs::create_directory_symlink(elsewhere, here.at("checkpoint-000004-step-0"));
   fs::create_directory(here.at("checkpoint-000005-step-0.partial"));
@@ -150,14 +150,14 @@ TEST_CASE("resuming never starts afresh, or falls back, over anything but damage
   const std::string newer = save(*here, here.folder);
   const auto resume = [&] { load_latest(*here, here.folder); };
 
-  forge_manifest(newer, R"("version": 2)", R"("version": 3)");
+  forge_manifest(newer, R"("version": 3)", R"("version": 4)");
   CHECK_THAT(refusal<ss::io_error>(resume),
-             contains("format version 3") && contains("newer shardstep"));
+             contains("format version 4") && contains("newer shardstep"));
   const auto usual_size = fs::file_size(newer + "/manifest.json");
   fs::resize_file(newer + "/manifest.json", 40 << 20);
   CHECK_THAT(refusal<ss::io_error>(resume), contains("newer shardstep"));
   fs::resize_file(newer + "/manifest.json", usual_size);
-  forge_manifest(newer, R"("version": 3)", R"("version": 2)");
+  forge_manifest(newer, R"("version": 4)", R"("version": 3)");
   forge_manifest(newer, "adamw", "lion");
   CHECK_THAT(refusal(resume), contains("the rule is lion"));
 

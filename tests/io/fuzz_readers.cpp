@@ -53,7 +53,7 @@ void read_manifest(std::string_view text) {
   for (const auto& [name, tensor] : saved.tensors) {
     for (std::size_t next = 0; next < tensor.shape.size();) {
       const std::size_t part = tensor.part_of(next);
-      require(saved.files.contains(saved.file_name(saved.arrays() - 1, part)));
+      require(saved.files.contains(ss::detail::part_file_name(saved.arrays().back(), part)));
       require(tensor.elements_in(part).begin == next && !tensor.elements_in(part).empty());
       next = tensor.elements_in(part).end;
     }

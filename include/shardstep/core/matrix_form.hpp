@@ -3,6 +3,7 @@
 // Which matrices a tensor holds, for a rule that works on whole ones.
 
 #include <cstddef>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,11 @@ struct matrix_form {
 };
 
 namespace detail {
+
+inline std::string describe(const matrix_form& form) {
+  return concat(form.inputs_first ? "[in, out]" : "[out, in]",
+                form.splits.empty() ? "" : " split into " + list_text(form.splits));
+}
 
 /// A tensor as `count` row-major matrices, end to end.
 struct matrix_batch {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
@@ -20,6 +21,8 @@ struct parameter_bytes {
   /// Two states of 1 byte are in a `moment_block`, whose scales come on top.
   std::size_t state = 4;
   std::size_t state_count = 2;
+  /// Whether the rule is Muon, which also needs room for one whole matrix and its products.
+  bool orthogonalizes = false;
 
   /// In all arrays together.
   [[nodiscard]] constexpr double total() const;
@@ -38,13 +41,24 @@ struct parameter_bytes {
     }
     return bytes;
   }
-  template <update_rule Rule, precision_policy Precision>
+  template <optimizer_rule Rule, precision_policy Precision>
   [[nodiscard]] static constexpr parameter_bytes of() {
-    return of<Precision>(Rule::state_count);
+    parameter_bytes bytes = of<Precision>(Rule::state_count);
+    bytes.orthogonalizes = detail::is_matrix_rule<Rule>;
+    return bytes;
   }
   [[nodiscard]] static parameter_bytes of(precision_id precision, std::size_t states) {
     return std::visit([&]<class Precision>(Precision /*policy*/) { return of<Precision>(states); },
                       detail::policy_of(precision));
+  }
+  template <optimizer_rule... Rules>
+  [[nodiscard]] static parameter_bytes of(precision_id precision,
+                                          const std::variant<Rules...>& rule) {
+    constexpr std::array<std::size_t, sizeof...(Rules)> states{Rules::state_count...};
+    constexpr std::array<bool, sizeof...(Rules)> is_muon{detail::is_matrix_rule<Rules>...};
+    parameter_bytes bytes = of(precision, states.at(rule.index()));
+    bytes.orthogonalizes = is_muon.at(rule.index());
+    return bytes;
   }
 };
 

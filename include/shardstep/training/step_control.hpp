@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include <shardstep/core/attributes.hpp>
 #include <shardstep/core/float_math.hpp>
@@ -15,6 +16,15 @@ namespace shardstep {
 struct step_options {
   /// Multiplies the gradients, before clipping: 1.0 / k averages k micro-batches.
   double grad_scale = 1.0;
+  /// Whether a ZeRO step reports each tensor's norms. That reads the gradients and weights once
+  /// more.
+  bool report_norms = false;
+};
+
+/// One tensor's L2 norms, before the update. The gradient's is scaled as `grad_norm` is.
+struct tensor_norms {
+  double gradient = 0.0;
+  double weights = 0.0;
 };
 
 /// What a step did. It is the same on every rank.
@@ -30,6 +40,8 @@ struct step_report {
   bool skipped = false;
   /// The first tensor with such a gradient, where tensors have names.
   std::string non_finite_tensor{};
+  /// With `report_norms`, those of every tensor, by `index_of` its id.
+  std::vector<tensor_norms> norms{};
 };
 
 namespace detail {

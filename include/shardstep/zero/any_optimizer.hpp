@@ -8,8 +8,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include <shardstep/rules/any_rule.hpp>
 #include <shardstep/storage/precision_id.hpp>
@@ -18,20 +20,32 @@
 namespace shardstep {
 namespace detail {
 
-template <class Device>
-std::unique_ptr<engine> make_any_engine(layout&& model, const any_rule& rule,
+/// `Variant` is a `std::variant` of rules.
+template <class Variant, class Device>
+std::unique_ptr<engine> make_any_engine(layout&& model, std::span<const Variant> groups,
                                         precision_id precision, zero_stage stage,
                                         communicator_ref ranks, const zero_options& options,
                                         const Device& device) {
-  const auto make = [&]<class Precision>(Precision /*policy*/, const auto& chosen) {
-    return make_engine<Precision>(std::move(model), chosen, stage, ranks, options, device);
+  if (groups.empty()) {
+    fail("the list of rules is empty; give one for each group");
+  }
+  rule_set rules;
+  for (const Variant& group : groups) {
+    const auto add = [&]<class Precision>(Precision /*policy*/, const auto& rule) {
+      add_rule<Precision>(rules, rule, model, device);
+    };
+    std::visit(add, policy_of(precision), group);
+  }
+  const auto setup = [&]<class Precision>(Precision /*policy*/) {
+    return setup_of<Precision>(ranks, options, device, rules[0].bytes.state_count);
   };
-  return std::visit(make, policy_of(precision), rule);
+  return std::make_unique<engine>(std::move(rules), std::move(model), stage,
+                                  std::visit(setup, policy_of(precision)));
 }
 
 #if defined(SHARDSTEP_DETAIL_COMPILED_ANY_RULE)
-extern template std::unique_ptr<engine> make_any_engine(layout&&, const any_rule&, precision_id,
-                                                        zero_stage, communicator_ref,
+extern template std::unique_ptr<engine> make_any_engine(layout&&, std::span<const any_rule>,
+                                                        precision_id, zero_stage, communicator_ref,
                                                         const zero_options&, const cpu<>&);
 #endif
 
@@ -58,6 +72,11 @@ class [[nodiscard]] any_unit_view {
   [[nodiscard]] any_span operator[](std::string_view name) const& { return at(name); }
   template <class Key>
   void operator[](Key) const&& = delete;  // Keep the handle in a variable.
+  template <detail::tensor_key Key>
+    requires(!(std::is_const_v<Elements> || ...))
+  void mark_unused(const Key& tensor) {
+    std::visit([&](auto& view) { view.mark_unused(tensor); }, view_);
+  }
   void release() {
     std::visit([](auto& view) { view.release(); }, view_);
   }
@@ -76,8 +95,8 @@ class [[nodiscard]] any_unit_view {
 };
 
 /// A `sharded_optimizer` whose rule, precision and stage come from flags or a config. That class
-/// has the full contract of each member. This one needs the kernels of every built-in rule and
-/// precision.
+/// has the full contract of each member. This one needs the kernels of every precision, for
+/// every rule of the variant that it is built from.
 template <compute_device Device = cpu<>>
 class any_optimizer {
  public:
@@ -88,10 +107,17 @@ class any_optimizer {
   any_optimizer(shardstep::layout model, const any_rule& rule, precision_id precision,
                 zero_stage stage, communicator_ref ranks, const zero_options& options = {},
                 const Device& device = {})
-      : engine_(detail::make_any_engine(std::move(model), rule, precision, stage, ranks, options,
-                                        device)),
-        device_(device.shared_by(ranks.ranks_in_process())),
-        rule_index_(rule.index()) {}
+      : any_optimizer(std::move(model), std::vector{rule}, precision, stage, ranks, options,
+                      device) {}
+
+  /// The same with a rule for each group. The variant may be `builtin_rule`, or have any rules.
+  template <optimizer_rule... Rules>
+  any_optimizer(shardstep::layout model, const std::vector<std::variant<Rules...>>& groups,
+                precision_id precision, zero_stage stage, communicator_ref ranks,
+                const zero_options& options = {}, const Device& device = {})
+      : engine_(detail::make_any_engine(std::move(model), std::span{groups}, precision, stage,
+                                        ranks, options, device)),
+        device_(device.shared_by(ranks.ranks_in_process())) {}
 
   /// Collective. Sets every weight, through `fill(tensor, first, values)`.
   template <detail::weight_filler Fill>
@@ -126,6 +152,10 @@ class any_optimizer {
   /// Collective. Forgets the gradients since the last step.
   void discard_gradients() { engine_->discard_gradients(); }
 
+  /// Collective. These put the moving average in the weights' place, and take it out again.
+  void swap_in_ema() { engine_->swap_ema(true); }
+  void swap_out_ema() { engine_->swap_ema(false); }
+
   /// Collective. These get and set a tensor's weights, and get one of its states, from `first` on.
   void read(tensor_id tensor, std::size_t first, std::span<float> values) {
     engine_->read(tensor, first, values);
@@ -138,28 +168,44 @@ class any_optimizer {
   }
 
   /// Sets the hyperparameters of the steps to come. Throws unless `rule` is of this optimizer's
-  /// kind.
+  /// kind, or if there are several groups.
   void set_rule(const any_rule& rule) {
-    if (rule.index() != rule_index_) {
-      detail::fail("this optimizer's rule is ", engine_->rule().summary().name,
-                   "; build another to change it");
+    if (engine_->rules().size() > 1) {
+      detail::fail("this optimizer has ", engine_->rules().size(), " groups; use set_group_rule");
     }
-    std::visit(
-        [&]<class Rule>(const Rule& next) {
-          static_cast<detail::typed_rule<Rule, Device>&>(engine_->rule()).set(next);
-        },
-        rule);
+    set_group_rule(0, rule);
   }
 
-  /// The learning rate of the steps to come. Every rank sets the same one.
-  [[nodiscard]] double lr() const { return engine_->rule().lr(); }
-  void set_lr(double lr) { engine_->rule().set_lr(lr); }
+  /// The same for one group, from a rule or a variant of rules.
+  template <optimizer_rule Rule>
+  void set_group_rule(std::size_t group, const Rule& rule) {
+    detail::rule_ops& held = engine_->rules()[group];
+    if (held.name != Rule::name) {
+      detail::fail(engine_->rules().size() > 1 ? "that group's" : "this optimizer's", " rule is ",
+                   held.name, "; build another to change it");
+    }
+    static_cast<detail::typed_rule<Rule, Device>&>(held).set(rule);
+  }
+  template <optimizer_rule... Rules>
+  void set_group_rule(std::size_t group, const std::variant<Rules...>& rule) {
+    std::visit([&](const auto& chosen) { set_group_rule(group, chosen); }, rule);
+  }
+
+  /// The learning rate of the steps to come. Every rank sets the same one. These two get and set
+  /// the first group's, and any others keep the ratios to it that they were built with.
+  [[nodiscard]] double lr() const { return group_lr(0); }
+  void set_lr(double lr) { engine_->rules().set_lr(lr); }
+  [[nodiscard]] double group_lr(std::size_t group) const { return engine_->rules()[group].lr(); }
+  void set_group_lr(std::size_t group, double lr) { engine_->rules()[group].set_lr(lr); }
 
   /// What the backward pass must multiply the loss by.
   [[nodiscard]] double loss_scale() const { return engine_->control().scaler.scale(); }
 
-  /// The updates made so far. Skipped steps do not count.
+  /// The updates made so far, in all and to one tensor. Skipped steps do not count.
   [[nodiscard]] std::int64_t step_count() const { return engine_->control().steps; }
+  [[nodiscard]] std::int64_t steps_of(tensor_id tensor) const {
+    return engine_->step_count(tensor);
+  }
 
   /// What this rank holds, how it reaches its files and the other ranks, and what it has sent.
   [[nodiscard]] memory_plan memory() const { return engine_->memory(); }
@@ -179,7 +225,6 @@ class any_optimizer {
  private:
   std::unique_ptr<detail::engine> engine_;
   Device device_;
-  std::size_t rule_index_;
 };
 
 }  // namespace shardstep

@@ -190,7 +190,7 @@ class state_shard {
 
  private:
   [[nodiscard]] bool in_blocks() const {
-    return engine_->formats().state == detail::format::moment_block;
+    return detail::has_moment_blocks(engine_->formats().bytes);
   }
 
   std::unique_ptr<detail::engine> engine_;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/training/loss_scaler.hpp>
@@ -130,6 +131,12 @@ struct zero_options {
   int group_size = 0;
   /// At stages 0 and 1, leaves all reductions to `step`, so that `reduce` is never collective.
   bool reduce_at_step = false;
+  /// Whether a step leaves a tensor alone if no rank gave it a gradient, so that each tensor has
+  /// its own step count, as in PyTorch. Otherwise such a tensor is stepped with a gradient of zero.
+  bool skip_unused = false;
+  /// If this is set, each step ends with e = e + (1 - ema_decay) (w - e): an exponential moving
+  /// average of the weights, in fp32, which is kept where the states are. The first step copies.
+  std::optional<double> ema_decay{};
 };
 
 /// All that decides a rank's memory, apart from the layout.
@@ -141,6 +148,8 @@ struct job_shape {
   zero_options options{};
   /// Whether all ranks are threads or MPI processes on one host, and so can share memory.
   bool one_host = false;
+  /// The states of each group's rule, by `tensor_spec::group`. Empty: all have those of `bytes`.
+  std::vector<parameter_bytes> groups{};
 };
 
 }  // namespace shardstep

@@ -8,9 +8,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include <shardstep/memory/buffer.hpp>
+#include <shardstep/rules/rule_groups.hpp>
 #include <shardstep/steps/convert.hpp>
 #include <shardstep/zero/containers.hpp>
 #include <shardstep/zero/detail/engine/engine.hpp>
@@ -20,13 +22,24 @@
 namespace shardstep {
 namespace detail {
 
-template <class Precision, class Rule, class Device>
-std::unique_ptr<engine> make_engine(layout&& model, const Rule& rule, zero_stage stage,
-                                    communicator_ref ranks, const zero_options& options,
-                                    const Device& device) {
-  std::unique_ptr<rule_ops> typed(new typed_rule<Rule, Device>(rule, Precision{}, model, device));
-  return std::make_unique<engine>(std::move(typed), std::move(model), stage,
-                                  setup_of<Precision>(ranks, options, device, Rule::state_count));
+template <class Precision, class... Rules, class Device>
+std::unique_ptr<engine> make_engine(layout&& model, const std::tuple<Rules...>& groups,
+                                    zero_stage stage, communicator_ref ranks,
+                                    const zero_options& options, const Device& device) {
+  rule_set rules;
+  std::apply([&](const Rules&... each) { (add_rule<Precision>(rules, each, model, device), ...); },
+             groups);
+  const std::size_t states = rules[0].bytes.state_count;
+  return std::make_unique<engine>(std::move(rules), std::move(model), stage,
+                                  setup_of<Precision>(ranks, options, device, states));
+}
+
+/// The typed rule of each group.
+template <class Device, class... Rules>
+std::tuple<typed_rule<Rules, Device>&...> typed_rules(const engine& built,
+                                                      const std::tuple<Rules...>* /*types*/) {
+  std::size_t group = 0;
+  return {static_cast<typed_rule<Rules, Device>&>(built.rules()[group++])...};
 }
 
 }  // namespace detail
@@ -42,9 +55,12 @@ std::unique_ptr<engine> make_engine(layout&& model, const Rule& rule, zero_stage
 /// Ranks that do not get a `communication_error`, before any update. A call that is refused with
 /// `usage_error` changes nothing.
 ///
+/// `Rule` is one rule, or `rule_groups`. The norm, clipping, loss scale and skipped steps are
+/// always those of all tensors together.
+///
 /// It borrows the communicator, and belongs to one thread at a time. Handles stay valid if it
 /// moves.
-template <update_rule Rule, precision_policy Precision, detail::stage_policy Stage,
+template <rule_policy Rule, precision_policy Precision, detail::stage_policy Stage,
           compute_device Device = cpu<>>
 class sharded_optimizer final {
  public:
@@ -61,8 +77,8 @@ class sharded_optimizer final {
   /// The same, with the stage as a value.
   sharded_optimizer(shardstep::layout model, const Rule& rule, Stage stage, communicator_ref ranks,
                     const zero_options& options = {}, const Device& device = {})
-      : engine_(
-            detail::make_engine<Precision>(std::move(model), rule, stage, ranks, options, device)),
+      : engine_(detail::make_engine<Precision>(std::move(model), detail::as_groups(rule), stage,
+                                               ranks, options, device)),
         device_(device.shared_by(ranks.ranks_in_process())) {}
 
   /// Collective. Sets every weight: `fill(tensor, first, values)` must set the elements of `tensor`
@@ -101,6 +117,12 @@ class sharded_optimizer final {
   /// Collective. Forgets the gradients since the last step, as after a failed backward pass.
   void discard_gradients() { engine_->discard_gradients(); }
 
+  /// Collective. With `ema_decay`, these put the moving average in the weights' place, and take it
+  /// out again, which restores every bit. In between, `gather`, `read` and `export_weights` give
+  /// the average, and what would change or save the weights is refused. No handle may be held.
+  void swap_in_ema() { engine_->swap_ema(true); }
+  void swap_out_ema() { engine_->swap_ema(false); }
+
   /// Collective. Gives every rank a tensor's full-precision values from index `first` on.
   void read(tensor_id tensor, std::size_t first, std::span<float> values) {
     engine_->read(tensor, first, values);
@@ -113,24 +135,48 @@ class sharded_optimizer final {
     engine_->write(tensor, first, values);
   }
 
-  /// Collective. As `read`, for one of the rule's states, which count from 0.
+  /// Collective. As `read`, for one of the states of the tensor's rule, which count from 0.
   void read_state(std::size_t state, tensor_id tensor, std::size_t first, std::span<float> values) {
     engine_->read_state(state, tensor, first, values);
   }
 
   /// The hyperparameters of the steps to come. Every rank sets the same ones before it steps.
-  [[nodiscard]] const Rule& rule() const { return typed_rule().get(); }
-  void set_rule(const Rule& rule) { typed_rule().set(rule); }
+  /// Groups are returned by value.
+  [[nodiscard]] decltype(auto) rule() const {
+    if constexpr (detail::is_rule_groups<Rule>) {
+      return std::apply([](const auto&... typed) { return Rule{typed.get()...}; }, typed_rules());
+    } else {
+      return std::get<0>(typed_rules()).get();
+    }
+  }
+  void set_rule(const Rule& rule) {
+    std::apply(
+        [&](auto&... typed) {
+          std::apply([&](const auto&... each) { (typed.check(each), ...), (typed.set(each), ...); },
+                     detail::as_groups(rule));
+        },
+        typed_rules());
+  }
 
-  /// The same for the learning rate alone.
-  [[nodiscard]] double lr() const { return rule().lr; }
-  void set_lr(double lr) { typed_rule().set_lr(lr); }
+  /// The same for a group's learning rate alone.
+  [[nodiscard]] double group_lr(std::size_t group) const { return engine_->rules()[group].lr(); }
+  void set_group_lr(std::size_t group, double lr) { engine_->rules()[group].set_lr(lr); }
+
+  /// The same for the first group. Any others keep the ratios to its rate that they were built
+  /// with, so one schedule drives all.
+  [[nodiscard]] double lr() const { return group_lr(0); }
+  void set_lr(double lr) { engine_->rules().set_lr(lr); }
 
   /// What the backward pass must multiply the loss by.
   [[nodiscard]] double loss_scale() const { return engine_->control().scaler.scale(); }
 
   /// The updates made so far. Skipped steps do not count.
   [[nodiscard]] std::int64_t step_count() const { return engine_->control().steps; }
+
+  /// Those that one tensor has had, which with `skip_unused` may be fewer.
+  [[nodiscard]] std::int64_t steps_of(tensor_id tensor) const {
+    return engine_->step_count(tensor);
+  }
 
   /// What this rank holds, which is what `plan_memory` says.
   [[nodiscard]] memory_plan memory() const { return engine_->memory(); }
@@ -155,8 +201,9 @@ class sharded_optimizer final {
   friend detail::engine& engine_of(sharded_optimizer& optimizer) { return *optimizer.engine_; }
 
  private:
-  [[nodiscard]] auto& typed_rule() const {
-    return static_cast<detail::typed_rule<Rule, Device>&>(engine_->rule());
+  [[nodiscard]] auto typed_rules() const {
+    using groups = decltype(detail::as_groups(std::declval<const Rule&>()));
+    return detail::typed_rules<Device>(*engine_, static_cast<const groups*>(nullptr));
   }
 
   std::unique_ptr<detail::engine> engine_;

@@ -2,6 +2,7 @@
 
 // The handle through which a trainer reads a unit's weights and writes its gradients.
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -15,6 +16,14 @@
 #include <shardstep/zero/detail/store/leases.hpp>
 
 namespace shardstep {
+namespace detail {
+
+/// A tensor's id, its position in a unit, or its name.
+template <class Key>
+concept tensor_key = std::same_as<Key, tensor_id> || std::integral<Key> ||
+                     std::convertible_to<const Key&, std::string_view>;
+
+}  // namespace detail
 
 /// What a unit's gradients hold when they are opened. `unset` saves a pass over them, for a
 /// backward pass that writes every element before it reads it.
@@ -45,36 +54,28 @@ class [[nodiscard]] unit_view {
   [[nodiscard]] unit_id unit() const { return live().unit; }
   [[nodiscard]] std::size_t size() const { return spec().tensors.size(); }
 
-  /// A tensor by its id. Throws if it is in another unit, or for the gradient of a frozen tensor.
-  [[nodiscard]] std::span<T> operator[](tensor_id id) const& {
-    const tensor_spec& tensor = model().tensor(id);
-    if (model().unit_of(id) != unit()) {
-      detail::fail("tensor '", tensor.name, "' is in unit '",
-                   model().unit(model().unit_of(id)).name, "', not in '", spec().name, "'");
-    }
-    if (tensor.frozen && !std::is_const_v<T>) {
-      detail::fail("tensor '", tensor.name, "' is frozen and has no gradient; skip it");
-    }
-    const std::size_t position = index_of(id) - index_of(spec().tensors.front());
-    return {reinterpret_cast<T*>(live().tensors[position]), tensor.size()};
-  }
-
-  /// A tensor by its position in the list that was given to `layout::add_unit`.
+  /// A tensor by its id, its position in the list that was given to `layout::add_unit`, or its
+  /// name. Throws if it is in another unit, or for the gradient of a frozen tensor.
+  [[nodiscard]] std::span<T> operator[](tensor_id id) const& { return at(position_of(id)); }
   [[nodiscard]] std::span<T> operator[](std::size_t position) const& {
-    if (position >= size()) {
-      detail::fail("unit '", spec().name, "' has ", size(), " tensors, so none at ", position);
-    }
-    return (*this)[spec().tensors[position]];
+    return at(position_of(position));
   }
-
-  /// A tensor by its name.
   [[nodiscard]] std::span<T> operator[](std::string_view name) const& {
-    return (*this)[model().find_tensor(name)];
+    return at(position_of(name));
   }
 
   /// A temporary's buffer goes to another unit, so a span from it would change under the caller.
   template <class Key>
   void operator[](Key) const&& = delete;  // Keep the handle in a variable.
+
+  /// Says that this rank has no gradient for a tensor in this micro-batch, as for an expert that
+  /// got no token. Whatever its span holds then counts as zero. See `zero_options::skip_unused`.
+  template <detail::tensor_key Key>
+    requires(!std::is_const_v<T>)
+  void mark_unused(const Key& tensor) {
+    const std::size_t position = position_of(tensor);
+    lease_->unused[position] = true;
+  }
 
   /// Gives the buffer back before the end of the scope.
   void release() { lease_.reset(); }
@@ -82,6 +83,32 @@ class [[nodiscard]] unit_view {
   friend const detail::lease& lease_of(const unit_view& view) { return view.live(); }
 
  private:
+  [[nodiscard]] std::size_t position_of(tensor_id id) const {
+    if (model().unit_of(id) != unit()) {
+      detail::fail("tensor '", model().tensor(id).name, "' is in unit '",
+                   model().unit(model().unit_of(id)).name, "', not in '", spec().name, "'");
+    }
+    return index_of(id) - index_of(spec().tensors.front());
+  }
+  [[nodiscard]] std::size_t position_of(std::string_view name) const {
+    return position_of(model().find_tensor(name));
+  }
+  template <std::integral Position>
+  [[nodiscard]] std::size_t position_of(Position position) const {
+    if (static_cast<std::size_t>(position) >= size()) {
+      detail::fail("unit '", spec().name, "' has ", size(), " tensors, so none at ", position);
+    }
+    return static_cast<std::size_t>(position);
+  }
+
+  [[nodiscard]] std::span<T> at(std::size_t position) const {
+    const tensor_spec& tensor = model().tensor(spec().tensors[position]);
+    if (tensor.frozen && !std::is_const_v<T>) {
+      detail::fail("tensor '", tensor.name, "' is frozen and has no gradient; skip it");
+    }
+    return {reinterpret_cast<T*>(live().tensors[position]), tensor.size()};
+  }
+
   [[nodiscard]] const detail::lease& live() const {
     if (!lease_) {
       detail::fail("this handle was already released, reduced or moved from; ask for a new one");

@@ -14,17 +14,20 @@
 
 #include <shardstep/core/array_width.hpp>
 #include <shardstep/core/blocks.hpp>
+#include <shardstep/core/coverage.hpp>
 #include <shardstep/detail/file/io_queue.hpp>
 #include <shardstep/detail/file/scratch_file.hpp>
 
 namespace shardstep::detail {
 
-/// One file of a pass, and whether the pass reads and writes it. All have equally many elements.
+/// One file of a pass, and whether the pass reads and writes it.
 struct file_stream {
   const scratch_file* file;
   array_width width;
   bool is_read;
   bool is_written;
+  /// Which of the pass's elements it has, in whole granules.
+  coverage covered{};
 };
 
 /// Takes files through a fixed ring of buffers, a chunk of elements at a time, so that transfers
@@ -80,13 +83,15 @@ class file_ring {
                                      [&](const file_stream& s) { return s.file == file; });
     const std::span<std::byte> chunk =
         buffer(element / chunk_size_, static_cast<std::size_t>(stream - streams_.begin()));
-    return chunk.data() + stream->width.bytes_for(element % chunk_size_);
+    return chunk.data() +
+           stream->width.bytes_for(
+               stream->covered.stored({element - (element % chunk_size_), element}).size());
   }
 
   /// Calls `work(chunk)` for each chunk in turn, and returns when all are written. No transfer is
-  /// in flight afterwards, even if this throws.
+  /// in flight afterwards, even if this throws. Unless it `writes`, the files are only read.
   template <class Work>
-  void pass(Work work) const {
+  void pass(Work work, bool writes = true) const {
     try {
       for (std::size_t chunk = 0; chunk < std::min(depth - 1, chunks_); ++chunk) {
         start(chunk, io_direction::read);
@@ -94,7 +99,9 @@ class file_ring {
       for (std::size_t chunk = 0; chunk < chunks_; ++chunk) {
         wait(chunk);
         work(chunk);
-        start(chunk, io_direction::write);
+        if (writes) {
+          start(chunk, io_direction::write);
+        }
         if (const std::size_t ahead = chunk + depth - 1; ahead < chunks_) {
           wait(ahead);  // The previous chunk is being written from the same buffers.
           start(ahead, io_direction::read);
@@ -135,11 +142,14 @@ class file_ring {
   void start(std::size_t chunk, io_direction direction) const {
     for (std::size_t s = 0; s < streams_.size(); ++s) {
       const file_stream& stream = streams_[s];
-      if (direction == io_direction::read ? stream.is_read : stream.is_written) {
-        const std::span<std::byte> memory = buffer(chunk, s);
-        const std::size_t offset = chunk * memory.size();
-        const std::size_t size = std::min(memory.size(), stream.file->bytes() - offset);
-        queue_->start(tag(chunk, s), *stream.file, {direction, offset, memory.first(size)});
+      const index_range bytes =
+          stream.width
+              .bytes_of(stream.covered.stored({chunk * chunk_size_, (chunk + 1) * chunk_size_}))
+              .clipped_to({0, stream.file->bytes()});
+      if (!bytes.empty() &&
+          (direction == io_direction::read ? stream.is_read : stream.is_written)) {
+        queue_->start(tag(chunk, s), *stream.file,
+                      {direction, bytes.begin, buffer(chunk, s).first(bytes.size())});
       }
     }
   }

@@ -80,7 +80,7 @@ inline bool is_checkpoint_file(std::string_view name) {
   const std::size_t array = name.starts_with("state") ? number_following(name, "state") + 1 : 0;
   const std::size_t part = number_following(name, "-");
   return name == manifest_name || name == part_file_name(array, part) ||
-         name == part_file_name(1, part, /*in_blocks=*/true);
+         name == part_file_name(moments_array, part) || name == part_file_name(ema_array, part);
 }
 
 /// Removes our files from a checkpoint, and then its folder unless someone else has put a file
@@ -143,7 +143,7 @@ inline bool is_of_run(const manifest& saved, run_identity run) {
 }
 
 inline bool of_same_training(const manifest& a, const manifest& b) {
-  return a.rule.name == b.rule.name && a.rule.state_count == b.rule.state_count &&
+  return describe_rules(a.groups) == describe_rules(b.groups) &&
          std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(), b.tensors.end(),
                     [](const auto& x, const auto& y) {
                       return x.first == y.first && x.second.shape == y.second.shape &&

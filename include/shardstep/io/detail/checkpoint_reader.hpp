@@ -52,14 +52,14 @@ inline void verify_file(const std::string& path, const stored_file& expected,
   }
 }
 
-/// Checks this rank's share of the files of the first `arrays` arrays. The shares of the `readers`
+/// Checks this rank's share of the files of some `arrays`. The shares of the `readers`
 /// cover them, whatever the number of ranks that saved.
 inline void verify_share(const file_readers& readers, const std::string& checkpoint,
-                         const manifest& saved, std::size_t arrays) {
+                         const manifest& saved, const std::vector<std::size_t>& arrays) {
   const auto for_each_file = [&](auto visit) {
     for (std::size_t part = 0; part < saved.parts; ++part) {
-      for (std::size_t array = 0; array < arrays; ++array) {
-        visit(*saved.files.find(saved.file_name(array, part)));
+      for (const std::size_t array : arrays) {
+        visit(*saved.files.find(part_file_name(array, part)));
       }
     }
   };
@@ -78,10 +78,9 @@ inline void verify_share(const file_readers& readers, const std::string& checkpo
 }
 
 /// The read of `target` from a part's entry for the elements `held`; empty if it is not that.
-inline std::optional<planned_read> read_from_part(const manifest& saved, std::size_t array,
-                                                  piece target, safetensors_entry entry,
-                                                  index_range held) {
-  if (array != weights_array && saved.has_moment_blocks()) {
+inline std::optional<planned_read> read_from_part(std::size_t array, piece target,
+                                                  safetensors_entry entry, index_range held) {
+  if (array == moments_array) {
     if (!entry.has_rows(moment_block::count_for(held.size()), sizeof(moment_block))) {
       return std::nullopt;
     }
@@ -96,7 +95,7 @@ inline std::optional<planned_read> read_from_part(const manifest& saved, std::si
 /// Opens only the files that have some of this rank's slices.
 inline read_plan plan_share(const partition& split, const std::string& checkpoint,
                             const manifest& saved, const tensor_match<stored_tensor>& match,
-                            std::size_t arrays) {
+                            const std::vector<std::size_t>& arrays) {
   std::map<std::size_t, std::vector<piece>> wanted_from_part;
   for (const tensor_id tensor : split.layout().tensors()) {
     const auto* stored = match.found[index_of(tensor)];
@@ -111,20 +110,21 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
 
   read_plan plan;
   for (const auto& [part, pieces] : wanted_from_part) {
-    for (std::size_t array = arrays; array-- > 0;) {  // In the order that states are written in.
-      file_reader file(path_in(checkpoint, saved.file_name(array, part)));
+    for (std::size_t i = arrays.size(); i-- > 0;) {  // In the order that states are written in.
+      const std::size_t array = arrays[i];
+      file_reader file(path_in(checkpoint, part_file_name(array, part)));
       planned_file& planned = plan.emplace_back(planned_file{file.path(), file.stamp()});
       const by_name<safetensors_entry> entries = read_safetensors_header(file);
       for (const piece& wanted : pieces) {
         const auto& [name, stored] = *match.found[index_of(wanted.tensor)];
-        if (stored.frozen && array != weights_array) {
+        if (!saved.holds(array, stored)) {
           continue;
         }
         const index_range held = stored.elements_in(part);
         const auto entry = entries.find(part_key(name, held));
         const auto read = entry == entries.end()
                               ? std::nullopt
-                              : read_from_part(saved, array, wanted, entry->second, held);
+                              : read_from_part(array, wanted, entry->second, held);
         if (!read) {
           fail_damaged(file.path(), "it lacks ", in_quotes(part_key(name, held)),
                        ", so it was altered or is from another save");
@@ -139,7 +139,7 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
 /// Collective. Planning comes first: a file that changes after it is then noticed by its stamp.
 inline read_plan verified_plan(const checkpoint_access& state, const std::string& checkpoint,
                                const manifest& saved, const tensor_match<stored_tensor>& match,
-                               std::size_t arrays) {
+                               const std::vector<std::size_t>& arrays) {
   read_plan plan;
   state.ranks.all_or_none(
       [&] { plan = plan_share(state.split(), checkpoint, saved, match, arrays); });

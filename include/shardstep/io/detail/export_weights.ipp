@@ -97,7 +97,7 @@ inline void write_weights(const checkpoint_access& state, const std::string& pat
   for (const tensor_id tensor : state.model().tensors()) {
     const tensor_spec& spec = state.model().tensor(tensor);
     for_each_chunk({0, spec.size()}, values_per_copy, [&](index_range part) {
-      state.weights.read({tensor, part}, buffer.values(part.size()), audience::first_rank);
+      state.read_for_export({tensor, part}, buffer.values(part.size()));
       try {
         if (file && !failure) {
           file->append(spec, buffer, part.size());

@@ -21,8 +21,9 @@ namespace detail {
 struct verified_checkpoint {
   loaded_checkpoint report;
   training_progress progress;
-  std::optional<double> lr;
-  std::optional<double> initial_lr;
+  std::vector<stored_group> groups;
+  /// By `index_of` a tensor.
+  std::vector<std::int64_t> missed_steps;
   run_identity run;
   std::size_t sum_group;
   read_plan plan;
@@ -32,18 +33,25 @@ inline tensor_match<stored_tensor> match_training(const checkpoint_access& state
                                                   const std::string& path, const manifest& saved) {
   const layout& model = state.model();
   tensor_match match(model, saved.tensors, {});
-  const rule_summary rule = state.optimizer.rule().summary();
-  if (saved.rule.name != rule.name || saved.rule.state_count != rule.state_count) {
-    match.differences.insert(
-        match.differences.begin(),
-        concat("the rule is ", excerpt(saved.rule.name), " (states: ", saved.rule.state_count,
-               ") there and ", rule.name, " (states: ", rule.state_count, ") here"));
+  std::vector<stored_group> here;
+  here.reserve(state.optimizer.rules().size());
+  for (std::size_t group = 0; group < state.optimizer.rules().size(); ++group) {
+    here.push_back({state.optimizer.rules()[group].summary()});
+  }
+  if (describe_rules(saved.groups) != describe_rules(here)) {
+    match.differences.insert(match.differences.begin(),
+                             concat("the rule is ", excerpt(describe_rules(saved.groups), 400),
+                                    " there and ", describe_rules(here), " here"));
   }
   for (const tensor_id tensor : model.tensors()) {
     const auto* stored = match.found[index_of(tensor)];
     if (stored != nullptr && stored->second.frozen != model.tensor(tensor).frozen) {
       match.differences.push_back(concat("tensor ", in_quotes(stored->first), " is frozen only ",
                                          stored->second.frozen ? "there" : "here"));
+    } else if (const std::size_t group = model.tensor(tensor).group;
+               stored != nullptr && !stored->second.frozen && stored->second.group != group) {
+      match.differences.push_back(concat("tensor ", in_quotes(stored->first), " is in group ",
+                                         stored->second.group, " there and ", group, " here"));
     }
   }
   match.insist_on_all();
@@ -58,8 +66,12 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
   manifest saved = read_manifest(state, path);
   // Every rank has the same manifest and layout, and so the same differences.
   const tensor_match match = match_training(state, path, saved);
+  std::vector<std::size_t> arrays = saved.arrays();
+  if (state.ema == nullptr) {
+    std::erase(arrays, ema_array);
+  }
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
-  read_plan plan = verified_plan(state, path, saved, match, saved.arrays());
+  read_plan plan = verified_plan(state, path, saved, match, arrays);
   settings_comparison settings(state, path, saved);
   loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata),
                            std::move(settings.warnings)};
@@ -70,7 +82,12 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
     try_read_plan(state, plan);
   }
   const run_identity run = run_that_follows(saved);
-  return {std::move(report),  saved.progress, saved.lr(), saved.initial_lr, run,
+  std::vector<std::int64_t> missed_steps;
+  missed_steps.reserve(match.found.size());
+  for (const auto* stored : match.found) {
+    missed_steps.push_back(stored->second.missed_steps);
+  }
+  return {std::move(report),  saved.progress, std::move(saved.groups), std::move(missed_steps), run,
           settings.sum_group, std::move(plan)};
 }
 
@@ -120,6 +137,7 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
 inline std::optional<loaded_checkpoint> load_verified(
     const checkpoint_access& state, const std::string& path, std::uint64_t variant,
     function_ref<std::optional<verified_checkpoint>()> verify) {
+  const rule_set& rules = state.optimizer.rules();
   std::optional<verified_checkpoint> good;
   const auto prepare = [&] {
     state.ranks.all_or_none([&] {
@@ -127,8 +145,8 @@ inline std::optional<loaded_checkpoint> load_verified(
       state.require_no_handles("load a checkpoint");
     });
     good = verify();
-    if (good && good->lr) {
-      state.optimizer.rule().set_lr(*good->lr);
+    for (std::size_t group = 0; good && group < rules.size(); ++group) {
+      rules[group].check_lr(good->groups[group].lr().value_or(rules[group].lr()));
     }
     return good.has_value();
   };
@@ -138,8 +156,16 @@ inline std::optional<loaded_checkpoint> load_verified(
     state.resume(loaded.progress);
     state.topology().sum_group = loaded.sum_group;
     state.history().run = loaded.run;
-    state.history().inherited_lr = {state.optimizer.rule().lr(),
-                                    loaded.initial_lr.value_or(state.history().built_lr)};
+    state.history().inherited_lr.clear();
+    for (std::size_t group = 0; group < rules.size(); ++group) {
+      const stored_group& saved = loaded.groups[group];
+      rules[group].set_lr(saved.lr().value_or(rules[group].lr()));
+      state.history().inherited_lr.emplace_back(
+          rules[group].lr(), saved.initial_lr.value_or(rules.built_rates()[group]));
+    }
+    for (const tensor_id tensor : state.model().tensors()) {
+      state.turns.set_missed_steps(tensor, loaded.missed_steps[index_of(tensor)]);
+    }
   });
   if (!good) {
     return std::nullopt;

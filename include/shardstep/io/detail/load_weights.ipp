@@ -49,7 +49,7 @@ inline planned_weights plan_from_checkpoint(const checkpoint_access& state, cons
                                   path, options);
   });
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `all_or_none` has returned
-  planned.plan = verified_plan(state, path, saved, *match, weights_array + 1);
+  planned.plan = verified_plan(state, path, saved, *match, {weights_array});
   return planned;
 }
 
@@ -152,6 +152,7 @@ inline loaded_weights read_weights(const checkpoint_access& state, const std::st
                                    const load_weights_options& options) {
   state.ranks.all_or_none([&] {
     state.require_no_handles("load weights");
+    state.require_own_weights("load weights");
     require_a_path(path, "load weights");
   });
   const std::string listing = seen_by_all(state, path, [&] { return weights_found_in(path); });

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,7 +25,7 @@
 namespace shardstep::detail {
 
 /// The version that is written. All from 1 up to it are read.
-inline constexpr long checkpoint_version = 2;
+inline constexpr long checkpoint_version = 3;
 inline constexpr std::string_view manifest_name = "manifest.json";
 
 /// `number` in this base, with zeros before it up to `width` digits.
@@ -34,10 +35,13 @@ inline std::string padded(std::uint64_t number, std::size_t width, int base = 10
   return std::string(width - std::min(width, digits.size()), '0') + digits;
 }
 
-/// Such as "weights-00002.safetensors", "state0-00002.safetensors" or "moments-00002.safetensors".
-inline std::string part_file_name(std::size_t array, std::size_t part, bool in_blocks = false) {
-  const std::string states = in_blocks ? "moments" : concat("state", array - 1);
-  return concat(array == weights_array ? "weights" : states, "-", padded(part, 5), ".safetensors");
+/// Such as "weights-00002.safetensors" or "state0-00002.safetensors".
+inline std::string part_file_name(std::size_t array, std::size_t part) {
+  const std::string name = array == weights_array   ? "weights"
+                           : array == moments_array ? "moments"
+                           : array == ema_array     ? "ema"
+                                                    : concat("state", array - 1);
+  return concat(name, "-", padded(part, 5), ".safetensors");
 }
 
 /// Each saving rank writes one part. Element i of a tensor is in part (offset + i) / part_size.
@@ -46,8 +50,13 @@ struct stored_tensor {
   bool frozen = false;
   std::size_t offset = 0;
   std::size_t part_size = 0;
-  /// They mean nothing unless the manifest has `initial_lr`.
+  /// They mean nothing unless its group has `initial_lr`.
   tensor_factors factors{};
+  std::size_t group = 0;
+  /// The updates that left it alone.
+  std::int64_t missed_steps = 0;
+  /// How Muon read it, in words.
+  std::string matrix = describe(matrix_form{});
 
   [[nodiscard]] std::size_t part_of(std::size_t index) const {
     return (offset + index) / part_size;
@@ -64,24 +73,12 @@ struct stored_file {
   std::vector<std::uint64_t> checksums{};
 };
 
-struct manifest {
+struct stored_group {
   rule_summary rule;
-  training_progress progress;
-  std::map<std::string, std::string> metadata;
-  std::size_t parts = 0;
-  /// How many bytes of a file each of its checksums covers.
-  std::size_t checksum_bytes = std::size_t{64} << 20U;
-  by_name<stored_tensor> tensors{};
-  by_name<stored_file> files{};
-  /// How trained tensors are stored: the name of a `stored_type`, or for states "moment_block".
-  std::string weights_type = "fp32";
+  /// The name of a `stored_type`, or "moment_block".
   std::string states_type = "fp32";
-  // The first releases recorded none of these three.
-  run_identity run{};
-  /// The rate that the run's optimizer was built with.
+  /// The rate that the run's optimizer was built with. The first releases did not record it.
   std::optional<double> initial_lr{};
-  /// All else that shapes an update, by the names that warnings use.
-  by_name<std::string> settings{};
 
   [[nodiscard]] std::optional<double> lr() const {
     const auto found = std::ranges::find(rule.hyperparameters, "lr", &hyperparameter::name);
@@ -89,13 +86,62 @@ struct manifest {
   }
 
   [[nodiscard]] bool has_moment_blocks() const { return states_type == "moment_block"; }
-
-  /// How many files a part has. Moment blocks hold both states, as one array.
-  [[nodiscard]] std::size_t arrays() const {
-    return 1 + (has_moment_blocks() ? 1 : rule.state_count);
+  /// The states that have an array each.
+  [[nodiscard]] std::size_t plain_states() const {
+    return has_moment_blocks() ? 0 : rule.state_count;
   }
-  [[nodiscard]] std::string file_name(std::size_t array, std::size_t part) const {
-    return part_file_name(array, part, has_moment_blocks());
+};
+
+/// Such as "muon (states: 1), adamw (states: 2)".
+inline std::string describe_rules(const std::vector<stored_group>& groups) {
+  std::string text;
+  for (const stored_group& group : groups) {
+    text += concat(text.empty() ? "" : ", ", group.rule.name, " (states: ", group.rule.state_count,
+                   ")");
+  }
+  return text;
+}
+
+struct manifest {
+  /// There is at least one.
+  std::vector<stored_group> groups;
+  training_progress progress;
+  std::map<std::string, std::string> metadata;
+  std::size_t parts = 0;
+  /// How many bytes of a file each of its checksums covers.
+  std::size_t checksum_bytes = std::size_t{64} << 20U;
+  by_name<stored_tensor> tensors{};
+  by_name<stored_file> files{};
+  /// How the weights of trained tensors are stored: the name of a `stored_type`.
+  std::string weights_type = "fp32";
+  // The first releases recorded neither of these two.
+  run_identity run{};
+  /// All else that shapes an update, by the names that warnings use.
+  by_name<std::string> settings{};
+
+  [[nodiscard]] std::size_t most_plain_states() const {
+    return std::ranges::max(groups, {}, &stored_group::plain_states).plain_states();
+  }
+
+  /// The arrays, in ascending order. A part has a file for each.
+  [[nodiscard]] std::vector<std::size_t> arrays() const {
+    std::vector<std::size_t> all(1 + most_plain_states());
+    std::iota(all.begin(), all.end(), weights_array);
+    if (std::ranges::any_of(groups, &stored_group::has_moment_blocks)) {
+      all.push_back(moments_array);
+    }
+    if (progress.ema_updates > 0) {
+      all.push_back(ema_array);
+    }
+    return all;
+  }
+
+  /// Whether one of those has values of a tensor.
+  [[nodiscard]] bool holds(std::size_t array, const stored_tensor& tensor) const {
+    const stored_group& group = groups[tensor.group];
+    const bool is_its_state =
+        array == moments_array ? group.has_moment_blocks() : array <= group.plain_states();
+    return array == weights_array || (!tensor.frozen && (array == ema_array || is_its_state));
   }
 };
 
@@ -169,11 +215,19 @@ void append_list(std::string& text, const char* key, const Map& members, RecordO
   text += "}";
 }
 
-inline std::string format_manifest(const manifest& saved) {
+inline json record_of_group(const stored_group& group) {
   json hyperparameters = json::object();
-  for (const auto& [name, value] : saved.rule.hyperparameters) {
+  for (const auto& [name, value] : group.rule.hyperparameters) {
     hyperparameters[name] = value;
   }
+  return {{"rule", group.rule.name},
+          {"states", group.rule.state_count},
+          {"states_type", group.states_type},
+          {"hyperparameters", hyperparameters},
+          {"initial_lr", group.initial_lr.value_or(0)}};
+}
+
+inline std::string format_manifest(const manifest& saved) {
   json scaler;
   if (const std::optional<loss_scaler_state>& state = saved.progress.scaler) {
     scaler = {{"scale", state->scale},
@@ -185,28 +239,42 @@ inline std::string format_manifest(const manifest& saved) {
     text += concat(",\n\"", key, "\": ", value.dump());
   };
   append_field("format", "shardstep checkpoint");
-  append_field("rule", saved.rule.name);
-  append_field("states", saved.rule.state_count);
+  const json first_group = record_of_group(saved.groups[0]);
+  for (const auto& field : first_group.items()) {
+    append_field(field.key().c_str(), field.value());
+  }
+  json other_groups = json::array();
+  for (const stored_group& group : std::span{saved.groups}.subspan(1)) {
+    other_groups.push_back(record_of_group(group));
+  }
+  append_field("other_groups", other_groups);
   append_field("weights_type", saved.weights_type);
-  append_field("states_type", saved.states_type);
-  append_field("hyperparameters", hyperparameters);
+  append_field("ema_updates", saved.progress.ema_updates);
   append_field("step", saved.progress.steps);
   append_field("loss_scaler", scaler);
   append_field("rounding_seed", to_hex(saved.progress.rounding_seed));
   append_field("run", {{"id", to_hex(saved.run.id)}, {"began_unnamed", saved.run.began_unnamed}});
-  append_field("initial_lr", saved.initial_lr.value_or(0));
   append_field("settings", saved.settings);
   append_field("parts", saved.parts);
   append_field("checksum_bytes", saved.checksum_bytes);
   append_list(text, "metadata", saved.metadata,
               [](const std::string& value) { return json(value); });
   append_list(text, "tensors", saved.tensors, [](const stored_tensor& tensor) {
-    return json{{"shape", tensor.shape.extents()},
+    json record{{"shape", tensor.shape.extents()},
                 {"frozen", tensor.frozen},
                 {"offset", tensor.offset},
                 {"part_size", tensor.part_size},
                 {"lr_factor", tensor.factors.lr_factor},
                 {"decay_factor", tensor.factors.decay_factor}};
+    // A long list of tensors stays short if it leaves out what most have by default.
+    const stored_tensor usual{};
+    if (tensor.group != usual.group || tensor.missed_steps != usual.missed_steps ||
+        tensor.matrix != usual.matrix) {
+      record.update(json{{"group", tensor.group},
+                         {"missed_steps", tensor.missed_steps},
+                         {"matrix", tensor.matrix}});
+    }
+    return record;
   });
   append_list(text, "files", saved.files, [](const stored_file& file) {
     std::vector<std::string> sums(file.checksums.size());
@@ -227,20 +295,41 @@ inline training_progress parse_progress(const json_view& top) {
         static_cast<int>(std::min<std::size_t>(scaler["overflows_left"].count(), INT_MAX)),
         static_cast<std::int64_t>(scaler["clean_steps"].count())};
   }
+  if (top.has("ema_updates")) {
+    progress.ema_updates = static_cast<std::int64_t>(top["ema_updates"].count());
+  }
   return progress;
 }
 
-/// Afterwards every element is in a part, and the files are exactly those that `file_name`
+inline stored_group parse_group(const json_view& record) {
+  stored_group group{{record["rule"].text(), record["states"].count()}};
+  record["hyperparameters"].for_each_member([&](const std::string& name, const json_view& value) {
+    group.rule.hyperparameters.push_back({name, value.number()});
+  });
+  if (record.has("states_type")) {
+    group.states_type = record["states_type"].text();
+  }
+  if (record.has("initial_lr")) {
+    group.initial_lr = record["initial_lr"].number();
+  }
+  return group;
+}
+
+/// Afterwards every element is in a part, and the files are exactly those that `part_file_name`
 /// gives. No name from the manifest is ever opened, so none can lead out of its folder.
 inline void check_consistency(const manifest& saved, const std::string& path) {
-  const std::size_t arrays = saved.arrays();
+  if (saved.most_plain_states() >= saved.files.size()) {
+    fail_damaged(path, "it lists ", saved.files.size(), " files for the weights and ",
+                 saved.most_plain_states(), " states");
+  }
+  const std::vector<std::size_t> arrays = saved.arrays();
   if (saved.parts == 0 || saved.checksum_bytes == 0 || saved.files.size() % saved.parts != 0 ||
-      saved.files.size() / saved.parts != arrays) {
+      saved.files.size() / saved.parts != arrays.size()) {
     fail_damaged(path, "it lists ", saved.files.size(), " files for ", saved.parts, " parts of ",
-                 arrays, " arrays, in stretches of ", saved.checksum_bytes, " bytes");
+                 arrays.size(), " arrays, in stretches of ", saved.checksum_bytes, " bytes");
   }
   for (std::size_t number = 0; number < saved.files.size(); ++number) {
-    const std::string name = saved.file_name(number / saved.parts, number % saved.parts);
+    const std::string name = part_file_name(arrays[number / saved.parts], number % saved.parts);
     const auto file = saved.files.find(name);
     if (file == saved.files.end() || file->second.checksums.empty() ||
         file->second.checksums.size() != divide_up(file->second.bytes, saved.checksum_bytes)) {
@@ -252,8 +341,13 @@ inline void check_consistency(const manifest& saved, const std::string& path) {
     if (size > 0 && (tensor.part_size == 0 || tensor.part_of(size - 1) >= saved.parts)) {
       fail_damaged(path, "tensor ", in_quotes(name), " lies outside its ", saved.parts, " parts");
     }
-    if (saved.has_moment_blocks() &&
-        (saved.rule.state_count != 2 ||
+    if (tensor.group >= saved.groups.size() || tensor.missed_steps < 0 ||
+        tensor.missed_steps > std::max<std::int64_t>(saved.progress.steps, 0)) {
+      fail_damaged(path, "tensor ", in_quotes(name), " has a group or a step that the run has not");
+    }
+    if (const stored_group& group = saved.groups[tensor.group];
+        group.has_moment_blocks() &&
+        (group.rule.state_count != 2 ||
          (tensor.offset | tensor.part_size) % moment_block::size != 0)) {
       fail_damaged(path, "the states of tensor ", in_quotes(name), " are not whole moment blocks");
     }
@@ -270,13 +364,17 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
     const auto factor = [&](const char* key) {
       return record.has(key) ? record[key].number() : 1.0;
     };
-    add_once(saved.tensors, std::move(name),
-             {record["shape"].shape(),
-              record["frozen"].flag(),
-              record["offset"].count(),
-              record["part_size"].count(),
-              {factor("lr_factor"), factor("decay_factor")}},
-             record);
+    stored_tensor tensor{record["shape"].shape(),
+                         record["frozen"].flag(),
+                         record["offset"].count(),
+                         record["part_size"].count(),
+                         {factor("lr_factor"), factor("decay_factor")}};
+    if (record.has("group")) {
+      tensor.group = record["group"].count();
+      tensor.missed_steps = static_cast<std::int64_t>(record["missed_steps"].count());
+      tensor.matrix = record["matrix"].text();
+    }
+    add_once(saved.tensors, std::move(name), std::move(tensor), record);
   };
   const auto take_file = [&](std::string name, const json_view& record) {
     stored_file file{record["bytes"].count()};
@@ -289,17 +387,16 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
       {{"metadata", take_metadata}, {"tensors", take_tensor}, {"files", take_file}}, longest_json);
 
   const json_view top{document, path, "the manifest"};
-  saved.rule = {top["rule"].text(), top["states"].count()};
+  saved.groups.push_back(parse_group(top));
   if (top["version"].count() >= 2) {
     saved.weights_type = top["weights_type"].text();
-    saved.states_type = top["states_type"].text();
   }
-  top["hyperparameters"].for_each_member([&](const std::string& name, const json_view& value) {
-    saved.rule.hyperparameters.push_back({name, value.number()});
-  });
+  if (top.has("other_groups")) {
+    top["other_groups"].for_each_item(
+        [&](const json_view& record) { saved.groups.push_back(parse_group(record)); });
+  }
   if (top.has("run")) {
     saved.run = {from_hex(top["run"]["id"]), top["run"]["began_unnamed"].flag()};
-    saved.initial_lr = top["initial_lr"].number();
     top["settings"].for_each_member([&](const std::string& name, const json_view& value) {
       saved.settings[name] = value.text();
     });

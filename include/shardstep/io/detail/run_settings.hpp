@@ -4,6 +4,7 @@
 // resume that changes any. Ranks, replicas, stage and offload are not among them, since a
 // checkpoint is meant to load with any.
 
+#include <algorithm>
 #include <charconv>
 #include <cstddef>
 #include <map>
@@ -24,10 +25,18 @@ inline constexpr const char* precision_setting = "precision";
 inline constexpr const char* stream_setting = "random_stream";
 inline constexpr const char* group_setting = "group_size";
 
-inline bool rounds_at_random(const storage_formats& formats) {
+inline bool rounds_at_random(const engine& optimizer) {
+  const storage_formats& formats = optimizer.formats();
   return formats.master == format::remainder8 ||
          (formats.master == format::none && formats.working != format::fp32) ||
-         (formats.state != format::fp32 && formats.bytes.state_count > 0);
+         std::ranges::any_of(optimizer.rules().bytes(), [](const parameter_bytes& bytes) {
+           return bytes.state_count > 0 && state_format(bytes) != format::fp32;
+         });
+}
+
+/// The name of a group's setting. That of a lone group needs no number.
+inline std::string in_group(const rule_set& rules, std::size_t group, std::string_view name) {
+  return rules.size() == 1 ? std::string{name} : concat(name, " of group ", group);
 }
 
 inline std::string describe_scaling(const loss_scaling& scaling) {
@@ -47,27 +56,35 @@ inline by_name<std::string> settings_of(const checkpoint_access& state) {
   by_name<std::string> all{
       {"max_grad_norm", concat(control.max_grad_norm)},
       {"max_micro_batches", concat(state.gradients.max_micro_batches)},
+      {"skip_unused", state.gradients.sums.tracks_uses() ? "true" : "false"},
       {"reduction", state.topology().is_native ? "native" : "ordered"},
       {"loss_scale", describe_scaling(control.scaler.settings())},
       {precision_setting,
        concat(format_name(formats.working), " (weights kept in ", state.exact_weights_type(),
               ", gradients in ", format_name(formats.gradient), ", states in ",
-              format_name(formats.state), ")")}};
-  if (rounds_at_random(formats)) {
+              format_name(state_format(formats.bytes)), ")")}};
+  if (rounds_at_random(state.optimizer)) {
     all[stream_setting] = concat(rounding_stream);
   }
-  for (setting& field : state.optimizer.rule().summary().own_fields) {
-    all.insert(std::move(field));
+  if (state.ema != nullptr) {
+    all["ema_decay"] = concat(state.ema->decay);
+  }
+  const rule_set& rules = state.optimizer.rules();
+  for (std::size_t group = 0; group < rules.size(); ++group) {
+    for (const auto& [name, value] : rules[group].summary().own_fields) {
+      all.emplace(in_group(rules, group, name), value);
+    }
   }
   return all;
 }
 
 /// A rate that a load restored, and that nobody has set since, still stems from the saved run's.
-inline double initial_lr_of(const checkpoint_access& state) {
-  const run_history& history = state.history();
-  const bool inherited =
-      history.inherited_lr && history.inherited_lr->first == state.optimizer.rule().lr();
-  return inherited ? history.inherited_lr->second : history.built_lr;
+inline double initial_lr_of(const checkpoint_access& state, std::size_t group) {
+  const auto& inherited = state.history().inherited_lr;
+  const rule_set& rules = state.optimizer.rules();
+  return !inherited.empty() && inherited[group].first == rules[group].lr()
+             ? inherited[group].second
+             : rules.built_rates()[group];
 }
 
 /// Compares a checkpoint with the optimizer that is to load it, whose tensors have its names. What
@@ -77,17 +94,16 @@ class settings_comparison {
   settings_comparison(const checkpoint_access& state, const std::string& path,
                       const manifest& saved)
       : start_(concat("shardstep: '", path, "' ")) {
-    const rule_summary rule = state.optimizer.rule().summary();
-    for (const hyperparameter& then : saved.rule.hyperparameters) {
-      for (const hyperparameter& now : rule.hyperparameters) {
-        if (then.name == now.name && now.name != "lr") {
-          compare(now.name, concat(then.value), concat(now.value));
-        }
-      }
-    }
+    const rule_set& rules = state.optimizer.rules();
+    compare_hyperparameters(rules, saved);
     const std::size_t before = warnings.size();
     warn_if_rounded("weights", saved.weights_type, state.exact_weights_type());
-    warn_if_rounded("states", saved.states_type, format_name(state.optimizer.formats().state));
+    for (std::size_t group = 0; group < rules.size(); ++group) {
+      if (rules[group].bytes.state_count > 0) {
+        warn_if_rounded(in_group(rules, group, "states"), saved.groups[group].states_type,
+                        format_name(state.states.format_of_group(group)));
+      }
+    }
     const bool told_of_precision = warnings.size() > before;
     for (const auto& [name, now] : settings_of(state)) {
       const auto then = saved.settings.find(name);
@@ -96,9 +112,9 @@ class settings_comparison {
       }
     }
     // A checkpoint that names no stream had the first, if its types show that it needed one.
-    const bool was_rounded =
-        saved.weights_type != element_name<float> || saved.states_type != element_name<float>;
-    if (was_rounded && rounds_at_random(state.optimizer.formats()) &&
+    const bool was_rounded = saved.weights_type != element_name<float> ||
+                             saved.groups[0].states_type != element_name<float>;
+    if (was_rounded && rounds_at_random(state.optimizer) &&
         !saved.settings.contains(stream_setting)) {
       warnings.push_back(
           concat(start_,
@@ -106,9 +122,10 @@ class settings_comparison {
                  "training goes on as well, but not with the bits of an unbroken run"));
     }
     choose_group(state.topology(), saved);
-    if (saved.initial_lr) {
-      compare_factors(state.model(), saved);
-      compare_restored(state.history(), saved, *saved.initial_lr);
+    compare_ema(state.ema != nullptr, saved.progress);
+    if (saved.groups[0].initial_lr) {
+      compare_tensors(state.model(), saved);
+      compare_restored(rules, state.history(), saved);
     }
   }
 
@@ -141,7 +158,29 @@ class settings_comparison {
     }
   }
 
-  void warn_if_rounded(const char* what, std::string_view then, std::string_view now) {
+  void compare_hyperparameters(const rule_set& rules, const manifest& saved) {
+    for (std::size_t group = 0; group < rules.size(); ++group) {
+      const rule_summary rule = rules[group].summary();
+      for (const hyperparameter& then : saved.groups[group].rule.hyperparameters) {
+        for (const hyperparameter& now : rule.hyperparameters) {
+          if (then.name == now.name && now.name != "lr") {
+            compare(in_group(rules, group, now.name), concat(then.value), concat(now.value));
+          }
+        }
+      }
+    }
+  }
+
+  void compare_ema(bool is_kept, const training_progress& saved) {
+    if (is_kept && saved.ema_updates == 0 && saved.steps > 0) {
+      warnings.push_back(concat(start_, "has no EMA; starting one from the next step's weights"));
+    } else if (!is_kept && saved.ema_updates > 0) {
+      warnings.push_back(
+          concat(start_, "has an EMA; going on without it, since ema_decay is unset"));
+    }
+  }
+
+  void warn_if_rounded(std::string_view what, std::string_view then, std::string_view now) {
     if (then != now && now != element_name<float> &&
         (now != stored_fp24.name || then == element_name<float>)) {
       warnings.push_back(
@@ -150,13 +189,23 @@ class settings_comparison {
   }
 
   /// Tensors that change alike share a warning.
-  void compare_factors(const layout& model, const manifest& saved) {
-    std::map<std::tuple<std::string_view, double, double>, std::vector<std::string_view>> changed;
+  void compare_tensors(const layout& model, const manifest& saved) {
+    std::map<std::tuple<std::string_view, std::string, std::string>, std::vector<std::string_view>>
+        changed;
+    const auto note = [&](std::string_view name, const auto& then, const auto& now,
+                          std::string_view tensor) {
+      if (then != now) {
+        changed[{name, concat(then), concat(now)}].push_back(tensor);
+      }
+    };
     for (const tensor_id tensor : model.tensors()) {
       if (const tensor_spec& spec = model.tensor(tensor); !spec.frozen) {
-        const tensor_factors then = saved.tensors.at(spec.name).factors;
-        changed[{"lr_factor", then.lr_factor, spec.lr_factor}].push_back(spec.name);
-        changed[{"decay_factor", then.decay_factor, spec.decay_factor}].push_back(spec.name);
+        const stored_tensor& then = saved.tensors.at(spec.name);
+        note("lr_factor", then.factors.lr_factor, spec.lr_factor, spec.name);
+        note("decay_factor", then.factors.decay_factor, spec.decay_factor, spec.name);
+        if (saved.groups[then.group].rule.name == muon::name) {
+          note("matrix", then.matrix, describe(spec.matrix), spec.name);
+        }
       }
     }
     for (const auto& [change, tensors] : changed) {
@@ -167,17 +216,20 @@ class settings_comparison {
       }
       where +=
           tensors.size() > most_named ? concat(" and ", tensors.size() - most_named, " more") : "";
-      compare(std::get<0>(change), concat(std::get<1>(change)), concat(std::get<2>(change)), where);
+      compare(std::get<0>(change), std::get<1>(change), std::get<2>(change), where);
     }
   }
 
   /// Of the rate and the seed, it is the saved value that goes on.
-  void compare_restored(const run_history& here, const manifest& saved, double initial_lr) {
-    if (here.built_lr != initial_lr) {
-      warnings.push_back(concat(start_, "is of a run that was built with lr = ", initial_lr,
-                                ", and this optimizer with ", here.built_lr,
-                                "; going on with the saved rate of ",
-                                saved.lr().value_or(initial_lr), " until set_lr sets another"));
+  void compare_restored(const rule_set& rules, const run_history& here, const manifest& saved) {
+    for (std::size_t group = 0; group < rules.size(); ++group) {
+      const double built = rules.built_rates()[group];
+      if (const double initial = saved.groups[group].initial_lr.value_or(built); initial != built) {
+        warnings.push_back(concat(
+            start_, "is of a run that was built with ", in_group(rules, group, "lr"), " = ",
+            initial, ", and this optimizer with ", built, "; going on with the saved rate of ",
+            saved.groups[group].lr().value_or(initial), " until set_lr sets another"));
+      }
     }
     if (here.built_seed != saved.progress.rounding_seed) {
       warnings.push_back(concat(start_,

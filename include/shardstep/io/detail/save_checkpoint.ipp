@@ -30,12 +30,14 @@ namespace shardstep::detail {
 inline manifest describe_state(const checkpoint_access& state,
                                const checkpoint_metadata& metadata) {
   const placement& places = state.places();
-  manifest described{state.optimizer.rule().summary(), state.progress(), metadata,
-                     places.world_size};
+  manifest described{{}, state.progress(), metadata, places.world_size};
+  for (std::size_t group = 0; group < state.optimizer.rules().size(); ++group) {
+    described.groups.push_back({state.optimizer.rules()[group].summary(),
+                                std::string{format_name(state.states.format_of_group(group))},
+                                initial_lr_of(state, group)});
+  }
   described.weights_type = state.exact_weights_type();
-  described.states_type = format_name(state.optimizer.formats().state);
   described.run = state.history().run;
-  described.initial_lr = initial_lr_of(state);
   described.settings = settings_of(state);
   described.settings[group_setting] = concat(state.topology().sum_group);
   for (const tensor_id tensor : places.model.tensors()) {
@@ -45,7 +47,10 @@ inline manifest describe_state(const checkpoint_access& state,
         spec.frozen,
         places.offset_in_bucket(tensor),
         places.slice(places.segment_of(tensor), places.bucket_of(tensor)).size(),
-        {spec.lr_factor, spec.decay_factor}};
+        {spec.lr_factor, spec.decay_factor},
+        spec.group,
+        spec.frozen ? 0 : state.turns.missed_steps(tensor),
+        describe(spec.matrix)};
   }
   return described;
 }
@@ -80,16 +85,19 @@ inline void require_loadable(const checkpoint_access& state, tensor_id tensor,
 inline stored_file write_part(const checkpoint_access& state, std::size_t array,
                               const std::string& path, const manifest& saved) {
   const partition& split = state.split();
-  const stored_type* frozen_type = type_named(format_name(state.optimizer.formats().working));
-  const stored_type* trained_type =
-      type_named(array == weights_array ? saved.weights_type : saved.states_type);
+  const auto type_of_tensor = [&](const tensor_spec& spec) -> std::string_view {
+    if (array == weights_array) {
+      return spec.frozen ? format_name(state.optimizer.formats().working) : saved.weights_type;
+    }
+    return array == ema_array ? format_name(format::fp32) : saved.groups[spec.group].states_type;
+  };
   std::vector<std::pair<piece, const stored_type*>> pieces;
   safetensors_header header;
   for (const tensor_id tensor : split.layout().tensors()) {
     const tensor_spec& spec = split.layout().tensor(tensor);
     const index_range mine = split.slice_of(tensor, split.rank());
-    if (!mine.empty() && (array == weights_array || !spec.frozen)) {
-      pieces.emplace_back(piece{tensor, mine}, spec.frozen ? frozen_type : trained_type);
+    if (!mine.empty() && saved.holds(array, saved.tensors.at(spec.name))) {
+      pieces.emplace_back(piece{tensor, mine}, type_named(type_of_tensor(spec)));
       add_entry(header, part_key(spec.name, mine), pieces.back().second, mine.size());
     }
   }
@@ -139,7 +147,7 @@ inline void gather_files(const checkpoint_access& state, std::size_t array, stor
   for (std::size_t part = 0; part < saved.parts && state.is_first_rank(); ++part) {
     const auto its = std::span{sums}.subspan(part * mine.checksums.size(),
                                              divide_up(sizes[part], saved.checksum_bytes));
-    saved.files[saved.file_name(array, part)] = {sizes[part], {its.begin(), its.end()}};
+    saved.files[part_file_name(array, part)] = {sizes[part], {its.begin(), its.end()}};
   }
 }
 
@@ -164,6 +172,7 @@ inline void check_savable(const checkpoint_access& state, const std::string& fol
                           const checkpoint_metadata& metadata) {
   require_a_path(folder, "save");
   state.weights.require_initialized("save");
+  state.require_own_weights("save");
   if (state.gradients.under_way()) {
     fail(
         "cannot save in the middle of a step, whose gradients would be lost; call step or "
@@ -197,7 +206,8 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
       state.from_first_rank([&] { return draft.emplace(folder, saved.progress.steps).path(); });
 
   const std::string draft_path = checkpoint_draft::draft_of(path);
-  std::vector<stored_file> mine(saved.arrays());
+  const std::vector<std::size_t> arrays = saved.arrays();
+  std::vector<stored_file> mine(arrays.size());
   state.ranks.all_or_none([&] {
     if (state.rank() >= saved.parts) {
       return;
@@ -208,13 +218,13 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
     if (!is_present(draft_path)) {
       fail_unshared(draft_path);
     }
-    for (std::size_t array = 0; array < saved.arrays(); ++array) {
-      mine[array] = write_part(state, array,
-                               path_in(draft_path, saved.file_name(array, state.rank())), saved);
+    for (std::size_t i = 0; i < arrays.size(); ++i) {
+      mine[i] = write_part(state, arrays[i],
+                           path_in(draft_path, part_file_name(arrays[i], state.rank())), saved);
     }
   });
-  for (std::size_t array = 0; array < mine.size(); ++array) {
-    gather_files(state, array, std::move(mine[array]), saved);
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    gather_files(state, arrays[i], std::move(mine[i]), saved);
   }
 
   state.on_first_rank([&] {

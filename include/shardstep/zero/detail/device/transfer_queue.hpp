@@ -10,6 +10,7 @@
 #include <memory>
 #include <memory_resource>
 #include <span>
+#include <utility>
 #include <variant>
 
 #include <shardstep/comm/communicator.hpp>
@@ -141,8 +142,16 @@ class transfer_queue {
   }
   /// Waits for the transfer stream, and then for the sum.
   [[nodiscard]] virtual squared_norm sum_squares(const any_span_list& arrays) = 0;
+  [[nodiscard]] squared_norm sum_squares_of(any_span array) {
+    return with_element(array.type, [&]<class T>(T /*element*/) {
+      span_list<T> alone;
+      alone.push_back(bytes_as<T>(array.bytes));
+      return sum_squares(any_span_list{std::move(alone)});
+    });
+  }
 
-  /// Converts in host memory, rounding to nearest.
+  /// These three work in host memory. Conversions round to nearest.
+  [[nodiscard]] virtual squared_norm sum_squares_on_host(std::span<const float> values) = 0;
   virtual void narrow(std::span<const float> from, any_span to) = 0;
   virtual void widen(any_span from, std::span<float> to) = 0;
 
@@ -187,6 +196,9 @@ class queue_kernels : public transfer_queue {
     });
   }
 
+  [[nodiscard]] squared_norm sum_squares_on_host(std::span<const float> values) final {
+    return backend<Host>::sum_squares(host_, values);
+  }
   void narrow(std::span<const float> from, any_span to) final {
     with_element(to.type, [&]<class T>(T /*element*/) {
       backend<Host>::convert(host_, from.data(), bytes_as<T>(to.bytes).data(), from.size());

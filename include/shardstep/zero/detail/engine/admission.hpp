@@ -20,7 +20,7 @@
 #include <shardstep/zero/detail/geometry/placement.hpp>
 #include <shardstep/zero/detail/geometry/topology.hpp>
 #include <shardstep/zero/detail/lockstep/lockstep.hpp>
-#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/detail/update/rule_set.hpp>
 #include <shardstep/zero/fit.hpp>
 #include <shardstep/zero/partition.hpp>
 
@@ -28,11 +28,15 @@ namespace shardstep::detail {
 
 // Settings are compared as text, so that the error can quote the first line that differs.
 
-inline std::string describe_update(const rule_summary& rule, const step_control& control,
+inline std::string describe_update(const rule_set& rules, const step_control& control,
                                    std::uint64_t rounding_seed) {
-  std::string text = concat("rule ", rule.name, "\n");
-  for (const auto& [name, value] : rule.hyperparameters) {
-    text += concat(name, " = ", value, "\n");
+  std::string text;
+  for (std::size_t group = 0; group < rules.size(); ++group) {
+    const rule_summary rule = rules[group].summary();
+    text += concat("rule ", rule.name, "\n");
+    for (const auto& [name, value] : rule.hyperparameters) {
+      text += concat(name, " = ", value, "\n");
+    }
   }
   const loss_scaling scaling = control.scaler.settings();
   return text + concat("max_grad_norm = ", control.max_grad_norm,
@@ -59,16 +63,20 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
         " gradients\nmax_open_gradients = ", options.max_open_gradients, "\nreduce_buffer_bytes = ",
         options.reduce_buffer_bytes == automatic_size ? "automatic"
                                                       : concat(options.reduce_buffer_bytes),
-        "\nreduce_at_step ", options.reduce_at_step ? "on" : "off", "\n");
+        "\nreduce_at_step ", options.reduce_at_step ? "on" : "off", "\nskip_unused ",
+        options.skip_unused ? "on" : "off", "\n");
   }
   text +=
       concat("replicas = ", options.replicas, "\ngroup_size = ", options.group_size, "\n",
              options.reduction == reduction_method::native ? "native" : "ordered", " reduction\n");
   if (held == stores::all) {
-    text += concat("share_memory ", options.share_memory ? "on" : "off", "\n");
+    text +=
+        concat("share_memory ", options.share_memory ? "on" : "off",
+               "\nema_decay = ", options.ema_decay ? concat(*options.ema_decay) : "unset", "\n");
   }
   if (includes(held, stores::states)) {
-    text += concat(formats.bytes.state_count, " states in ", format_name(formats.state), "\n");
+    text += concat(formats.bytes.state_count, " states in ",
+                   format_name(state_format(formats.bytes)), "\n");
   }
   // Files change when the ranks check on each other.
   const auto place = [](tier where) { return where == tier::disk ? " on disk\n" : " in memory\n"; };
@@ -88,7 +96,9 @@ inline std::string describe_partition(const partition& split) {
     for (const tensor_id tensor : places.model.unit(unit).tensors) {
       const tensor_spec& spec = places.model.tensor(tensor);
       text += concat(spec.frozen ? "frozen " : "", "tensor '", spec.name, "' ", spec.shape.text(),
-                     " with factors ", spec.lr_factor, " and ", spec.decay_factor, "\n");
+                     " with factors ", spec.lr_factor, " and ", spec.decay_factor,
+                     spec.group > 0 ? concat(" in group ", spec.group) : "",
+                     spec.matrix != matrix_form{} ? " as " + describe(spec.matrix) : "", "\n");
     }
   }
   return text;
@@ -160,9 +170,10 @@ inline machine require_fit(lockstep& ranks, const layout& model, const job_shape
   return here;
 }
 
-/// Collective. Has the transport set up every transfer that the job is going to make.
+/// Collective. Has the transport set up every transfer that the job is going to make. A rule that
+/// needs `whole_tensors` has every rank send to every other.
 inline void prepare_transfers(transport& own, const topology& arranged, const placement& places,
-                              bool on_gpu, stores held) {
+                              bool on_gpu, stores held, bool whole_tensors) {
   std::size_t largest = 0;
   for (std::size_t bucket = 0; bucket < places.buckets(); ++bucket) {
     for (const segment kind : {segment::trained, segment::frozen}) {
@@ -189,6 +200,9 @@ inline void prepare_transfers(transport& own, const topology& arranged, const pl
   if (!arranged.sends_by_group || arranged.is_native) {
     prepare(arranged.replica(), sum);
   }
+  if (whole_tensors) {
+    prepare(arranged.everyone(), collective::all_to_all);
+  }
   const bool exports = held == stores::all && places.stage.shards_states();
   own.prepare_to_read(exports ? arranged.shards : 1);
 }
@@ -196,7 +210,7 @@ inline void prepare_transfers(transport& own, const topology& arranged, const pl
 /// Collective. Finds the ranks' hosts, and has the transport set up their teams. If the transport
 /// cannot reduce, it changes the job's reduction, and rank 0 says so.
 inline topology arrange_ranks(lockstep& ranks, const placement& places, stores held,
-                              job_shape& job) {
+                              bool whole_tensors, job_shape& job) {
   const communicator_ref all = ranks.ranks();
   if (all.size() == 1) {
     return {};
@@ -218,7 +232,8 @@ inline topology arrange_ranks(lockstep& ranks, const placement& places, stores h
     }
   }
   if (own != nullptr) {
-    ranks.communicate([&] { prepare_transfers(*own, arranged, places, job.on_gpu, held); });
+    ranks.communicate(
+        [&] { prepare_transfers(*own, arranged, places, job.on_gpu, held, whole_tensors); });
   }
   return arranged;
 }

@@ -10,20 +10,27 @@
 #include <string_view>
 
 #include <shardstep/zero/detail/engine/engine.hpp>
+#include <shardstep/zero/detail/store/ema_store.hpp>
 #include <shardstep/zero/detail/store/gradient_store.hpp>
 #include <shardstep/zero/detail/store/state_store.hpp>
 #include <shardstep/zero/detail/store/weight_store.hpp>
+#include <shardstep/zero/detail/update/tensor_turns.hpp>
 
 namespace shardstep::detail {
 
-/// A tensor's arrays are numbered: its full-precision weights, then each of the rule's states.
+/// A tensor's arrays are numbered: its full-precision weights, then each of its rule's states. Two
+/// numbers beyond those stand for both states in moment blocks, and for the moving average.
 inline constexpr std::size_t weights_array = 0;
+inline constexpr std::size_t moments_array = SIZE_MAX - 1;
+inline constexpr std::size_t ema_array = SIZE_MAX;
 
 struct training_progress {
   std::int64_t steps = 0;
   std::uint64_t rounding_seed = 0;
   /// Empty if the loss scale is fixed.
   std::optional<loss_scaler_state> scaler{};
+  /// The updates that the moving average has had. With none there is no average to save.
+  std::int64_t ema_updates = 0;
 };
 
 inline void require_a_path(const std::string& path, const char* action) {
@@ -41,7 +48,9 @@ class checkpoint_access {
         ranks(*borrowed.lockstep_),
         weights(*borrowed.weights_),
         gradients(*borrowed.gradients_),
-        states(*borrowed.states_) {
+        states(*borrowed.states_),
+        ema(borrowed.ema_.get()),
+        turns(*borrowed.turns_) {
     // A file that is going to fail must do so before a load starts to mend the state.
     for (const shard_array* array :
          {&weights.arrays.trained, &weights.arrays.frozen, &gradients.sums.array}) {
@@ -88,7 +97,8 @@ class checkpoint_access {
   [[nodiscard]] training_progress progress() const {
     const loss_scaler& scaler = optimizer.control_.scaler;
     return {optimizer.control_.steps, optimizer.rounding_seed_,
-            scaler.settings().dynamic ? std::optional{scaler.state()} : std::nullopt};
+            scaler.settings().dynamic ? std::optional{scaler.state()} : std::nullopt,
+            ema != nullptr ? ema->updates : 0};
   }
 
   /// The name of the narrowest type that holds the trained weights exactly.
@@ -106,15 +116,31 @@ class checkpoint_access {
     gradients.require_none_open();
   }
 
+  /// The same while the EMA is swapped in.
+  void require_own_weights(const char* action) const { optimizer.require_own_weights(action); }
+
+  /// Collective. Gives rank 0 what `read` would.
+  void read_for_export(piece source, std::span<float> values) const {
+    optimizer.read_weights(source, values, audience::first_rank);
+  }
+
   /// Gets and sets part of this rank's slice of one of a tensor's arrays. An element's states must
   /// be written from the last to the first.
   void read_own(std::size_t array, piece source, std::span<float> values) const {
-    array == weights_array ? weights.arrays.read(source, values)
-                           : states.read_held(array - 1, source, values);
+    if (array == weights_array) {
+      weights.arrays.read(source, values);
+    } else {
+      array == ema_array ? ema->array.read(source, values)
+                         : states.read_held(array - 1, source, values);
+    }
   }
   void write_own(std::size_t array, piece target, std::span<const float> values) const {
-    array == weights_array ? weights.arrays.write(target, values)
-                           : states.write_held(array - 1, target, values);
+    if (array == weights_array) {
+      weights.arrays.write(target, values);
+    } else {
+      array == ema_array ? ema->array.write(target, values)
+                         : states.write_held(array - 1, target, values);
+    }
   }
 
   /// Collective. Runs `write_own_slices` on every rank or none, and makes what it wrote durable. If
@@ -126,12 +152,20 @@ class checkpoint_access {
       for (const shard_array& array : states.arrays) {
         array.sync();
       }
+      if (ema != nullptr) {
+        ema->array.sync();
+      }
     });
   }
 
   /// Collective. Goes on from loaded weights and states, and forgets any step that was under way.
   void resume(const training_progress& from) const {
     states.replicate();
+    if (ema != nullptr) {
+      ema->replicate();
+      ema->updates = from.ema_updates;
+      ema->is_swapped_in = false;
+    }
     optimizer.forget_gradients();
     weights.restart();
     step_control& control = optimizer.control_;
@@ -149,6 +183,9 @@ class checkpoint_access {
   weight_store& weights;
   gradient_store& gradients;
   state_store& states;
+  /// Null if the optimizer keeps none.
+  ema_store* ema;
+  tensor_turns& turns;
 };
 
 }  // namespace shardstep::detail

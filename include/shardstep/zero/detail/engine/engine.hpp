@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -17,7 +16,7 @@
 #include <shardstep/system/home_process.hpp>
 #include <shardstep/training/step_control.hpp>
 #include <shardstep/zero/detail/engine/setup.hpp>
-#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/detail/update/rule_set.hpp>
 #include <shardstep/zero/reports.hpp>
 #include <shardstep/zero/unit_view.hpp>
 
@@ -28,7 +27,11 @@ class lockstep;
 class weight_store;
 class gradient_store;
 class state_store;
+class ema_store;
 class updater;
+class tensor_turns;
+class sharded_muon;
+enum class audience : std::uint8_t;
 
 /// `fill(tensor, first, values)` sets the elements of `tensor` from index `first` on.
 template <class Fill>
@@ -51,10 +54,10 @@ struct run_identity {
 struct run_history {
   run_identity run;
   /// What this optimizer was built with, which a load may have replaced since.
-  double built_lr = 0;
   std::uint64_t built_seed = 0;
-  /// After a load: the rate that it restored, and the one that the saved run was built with.
-  std::optional<std::pair<double, double>> inherited_lr{};
+  /// After a load, for each group: the rate that it restored, and the one that the saved run was
+  /// built with.
+  std::vector<std::pair<double, double>> inherited_lr{};
   /// The checkpoints that a load passed over. They do not count as ones to keep.
   std::vector<std::string> damaged{};
 };
@@ -63,8 +66,7 @@ struct run_history {
 class engine {
  public:
   /// An optimizer. Collective.
-  engine(std::unique_ptr<rule_ops> rule, layout&& model, zero_stage stage,
-         const engine_setup& setup);
+  engine(rule_set&& rules, layout&& model, zero_stage stage, const engine_setup& setup);
   /// A container, which may use only the members that concern its one store. Collective.
   engine(stores held, const partition& split, const engine_setup& setup);
 
@@ -82,6 +84,7 @@ class engine {
   void reduce(const lease& gradients);
   step_report step(step_options options);
   void discard_gradients();
+  void swap_ema(bool in);
 
   // The parts of a step, for containers.
   void require_updatable() const;
@@ -93,7 +96,8 @@ class engine {
   [[nodiscard]] std::span<std::byte> owned(owned_array array, piece mine,
                                            std::size_t state = 0) const;
 
-  [[nodiscard]] rule_ops& rule() const { return *rule_; }
+  [[nodiscard]] const rule_set& rules() const { return rules_; }
+  [[nodiscard]] std::int64_t step_count(tensor_id tensor) const;
   [[nodiscard]] const step_control& control() const { return control_; }
   [[nodiscard]] const partition& split() const { return split_; }
   [[nodiscard]] const storage_formats& formats() const { return formats_; }
@@ -109,7 +113,13 @@ class engine {
   /// makes the engine's GPU the current one.
   [[nodiscard]] gpu_scope enter() const;
   [[nodiscard]] gradient_summary take_norm();
+  [[nodiscard]] std::vector<tensor_norms> norms_of_tensors(double unscale) const;
+  void update(const step_decision& decision);
   void forget_gradients();
+  /// Throws `usage_error`, which names the `action`, while the EMA is swapped in.
+  void require_own_weights(const char* action) const;
+  /// Collective. What `read` gives, for a call that is already open.
+  void read_weights(piece source, std::span<float> values, audience readers) const;
   void require_same_in_replicas(std::uint64_t filled);
   void build(stores held, const engine_setup& setup);
   void allocate(const array_table& table, stores held, const engine_setup& setup);
@@ -121,7 +131,7 @@ class engine {
   bool is_self_contained_ = false;
   device_hooks hooks_;
   int gpu_ = 0;
-  std::unique_ptr<rule_ops> rule_;
+  rule_set rules_;
   storage_formats formats_;
   step_control control_;
   std::int64_t skips_in_a_row_ = 0;
@@ -138,7 +148,12 @@ class engine {
   std::unique_ptr<weight_store> weights_;
   std::unique_ptr<gradient_store> gradients_;
   std::unique_ptr<state_store> states_;
+  /// Null without `ema_decay`.
+  std::unique_ptr<ema_store> ema_;
   std::unique_ptr<updater> updater_;
+  std::unique_ptr<tensor_turns> turns_;
+  /// Null unless some group's rule is Muon.
+  std::unique_ptr<sharded_muon> muon_;
 };
 
 }  // namespace shardstep::detail

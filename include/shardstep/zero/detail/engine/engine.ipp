@@ -17,9 +17,12 @@
 #include <shardstep/zero/detail/device/cpu_queue.ipp>
 #include <shardstep/zero/detail/engine/admission.hpp>
 #include <shardstep/zero/detail/engine/engine.hpp>
+#include <shardstep/zero/detail/store/ema_store.hpp>
 #include <shardstep/zero/detail/store/gradient_store.hpp>
 #include <shardstep/zero/detail/store/state_store.hpp>
 #include <shardstep/zero/detail/store/weight_store.hpp>
+#include <shardstep/zero/detail/update/sharded_muon.hpp>
+#include <shardstep/zero/detail/update/tensor_turns.hpp>
 #include <shardstep/zero/detail/update/updater.hpp>
 
 namespace shardstep::detail {
@@ -41,6 +44,20 @@ inline loss_scaler scaler_for(const engine_setup& setup) {
       setup.options.loss_scale.value_or(scaled ? loss_scaling{} : loss_scaling::fixed(1.0)));
 }
 
+/// A rule that no tensor names would do nothing, and its tensors would quietly get another.
+inline void require_tensors_in_each_group(const layout& model, const rule_set& rules) {
+  std::vector<bool> is_named(rules.size());
+  for (const tensor_id tensor : model.tensors()) {
+    is_named[checked_group(model.tensor(tensor), rules.size())] = true;
+  }
+  for (std::size_t group = 0; group < rules.size(); ++group) {
+    if (!is_named[group]) {
+      fail("no tensor is in group ", group, ", whose rule is ", rules[group].name,
+           "; set the group of its tensors in the layout, or leave the rule out");
+    }
+  }
+}
+
 inline collective_call call_on(operation what, piece part, std::uint64_t more_arguments = 0) {
   return {what, index_of(part.tensor),
           checksum(part.range.begin, checksum(part.range.end, more_arguments))};
@@ -55,22 +72,57 @@ SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
   require_updatable();
   require_finishable();
 
-  const auto arguments =
-      checksum(std::bit_cast<std::uint64_t>(options.grad_scale), rule_->checksum());
+  const auto arguments = checksum(std::bit_cast<std::uint64_t>(options.grad_scale),
+                                  checksum(options.report_norms ? 1U : 0U, rules_.checksum()));
   return lockstep_->call({operation::step, 0, arguments}, [&] {
     const gradient_summary gradients = take_norm();
+    std::vector<tensor_norms> norms;
+    if (options.report_norms) {
+      norms = norms_of_tensors(options.grad_scale / control_.scaler.scale());
+    }
     const step_decision decision =
         control_.decide(gradients.norm, !gradients.non_finite_tensor, options.grad_scale);
     weights_->end_passes();
     if (!decision.skipped) {
-      const profiler_range range(hooks_, "shardstep update");
-      updater_->apply({decision.step, decision.grad_scale, rounding_seed_},
-                      [&](std::size_t wave) { weights_->publish(wave); });
-      weights_->await_published();
+      update(decision);
     }
     forget_gradients();
-    return report_of(decision, gradients);
+    step_report report = report_of(decision, gradients);
+    report.norms = std::move(norms);
+    return report;
   });
+}
+
+/// What needs whole tensors comes first, and then one pass applies every rule element by element.
+SHARDSTEP_DETAIL_BODY void engine::update(const step_decision& decision) {
+  const profiler_range range(hooks_, "shardstep update");
+  const step_context context{decision.step, decision.grad_scale, rounding_seed_};
+  turns_->begin(gradients_->sums);
+  turns_->find_trust_ratios(*updater_, context);
+  const step_inputs inputs{context, turns_->all(), ema_ ? ema_->next_rate() : 0.0F};
+  if (muon_) {
+    muon_->replace_gradients(inputs);
+  }
+  updater_->apply(inputs, [&](std::size_t wave) { weights_->publish(wave); });
+  weights_->await_published();
+}
+
+SHARDSTEP_DETAIL_BODY std::vector<tensor_norms> engine::norms_of_tensors(double unscale) const {
+  std::vector<squared_norm> mine;
+  for (const tensor_id tensor : split_.layout().tensors()) {
+    mine.push_back(gradients_->sums.own_norm(tensor));
+    mine.push_back(weights_->own_norm(tensor));
+  }
+  const std::vector<double> whole = norms_over_ranks(states_->queue, *topology_, std::move(mine));
+  std::vector<tensor_norms> norms(whole.size() / 2);
+  for (std::size_t i = 0; i < norms.size(); ++i) {
+    norms[i] = {whole[2 * i] * unscale, whole[(2 * i) + 1]};
+  }
+  return norms;
+}
+
+SHARDSTEP_DETAIL_BODY std::int64_t engine::step_count(tensor_id tensor) const {
+  return split_.layout().tensor(tensor).frozen ? 0 : control_.steps - turns_->missed_steps(tensor);
 }
 
 SHARDSTEP_DETAIL_BODY gradient_summary engine::take_norm() {
@@ -163,6 +215,7 @@ SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
 SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
   const gpu_scope here = enter();
   weights_->require_none_gathered("initialize");
+  require_own_weights("initialize");
   lockstep_->call({operation::initialize}, [&] {
     std::uint64_t filled = 0;
     const auto fill_and_sum = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
@@ -195,7 +248,15 @@ SHARDSTEP_DETAIL_BODY void engine::read(tensor_id tensor, std::size_t first,
   const gpu_scope here = enter();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_initialized("read");
-  lockstep_->call(call_on(operation::read, source), [&] { weights_->read(source, values); });
+  lockstep_->call(call_on(operation::read, source),
+                  [&] { read_weights(source, values, audience::all_ranks); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::read_weights(piece source, std::span<float> values,
+                                                audience readers) const {
+  const bool is_averaged =
+      ema_ && ema_->is_swapped_in && !split_.layout().tensor(source.tensor).frozen;
+  is_averaged ? ema_->read(source, values, readers) : weights_->read(source, values, readers);
 }
 
 SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
@@ -203,6 +264,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
   const gpu_scope here = enter();
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
+  require_own_weights("write");
   lockstep_->call(
       call_on(operation::write, target, topology_->ranks > 1 ? checksum(as_bytes(values)) : 0),
       [&] { weights_->write(target, values); });
@@ -212,7 +274,7 @@ SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tenso
                                               std::size_t first, std::span<float> values) {
   const gpu_scope here = enter();
   const piece source = checked_piece(split_.layout(), tensor, first, values.size());
-  static_cast<void>(states_->array_of(state));
+  static_cast<void>(states_->array_of(tensor, state));
   if (const tensor_spec& spec = split_.layout().tensor(tensor); spec.frozen) {
     fail("tensor '", spec.name, "' is frozen and has no state");
   }
@@ -220,11 +282,37 @@ SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tenso
                   [&] { states_->read(state, source, values); });
 }
 
+// The moving average.
+
+SHARDSTEP_DETAIL_BODY void engine::swap_ema(bool in) {
+  const gpu_scope here = enter();
+  const char* action = in ? "swap the EMA in" : "swap the EMA out";
+  if (!ema_) {
+    fail("cannot ", action, ": this optimizer keeps none; set options.ema_decay");
+  }
+  if (ema_->is_swapped_in == in) {
+    fail("cannot ", action, ": it is ", in ? "in" : "out", " already");
+  }
+  if (ema_->updates == 0) {
+    fail("cannot ", action, ": it has no values before its first step");
+  }
+  weights_->require_initialized(action);
+  weights_->require_none_gathered(action);
+  lockstep_->call({in ? operation::swap_in_ema : operation::swap_out_ema}, [&] { ema_->swap(in); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::require_own_weights(const char* action) const {
+  if (ema_ && ema_->is_swapped_in) {
+    fail("cannot ", action, " while the EMA is in the weights' place; call swap_out_ema first");
+  }
+}
+
 // The parts of a step, for containers.
 
 SHARDSTEP_DETAIL_BODY void engine::require_updatable() const {
   weights_->require_initialized("step");
   weights_->require_none_gathered("step");
+  require_own_weights("step");
 }
 SHARDSTEP_DETAIL_BODY void engine::require_finishable() const { gradients_->require_finishable(); }
 SHARDSTEP_DETAIL_BODY void engine::require_none_open() const { gradients_->require_none_open(); }
@@ -260,7 +348,7 @@ SHARDSTEP_DETAIL_BODY std::span<std::byte> engine::owned(owned_array array, piec
     case owned_array::master:
       return weights_->arrays.authoritative(mine.tensor).bytes_at(mine);
     case owned_array::state:
-      return states_->array_of(state).bytes_at(mine);
+      return states_->array_of(mine.tensor, state).bytes_at(mine);
     default:
       break;
   }
@@ -305,13 +393,13 @@ SHARDSTEP_DETAIL_BODY gpu_scope engine::enter() const {
   return {hooks_, gpu_};
 }
 
-SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& model,
-                                     zero_stage stage, const engine_setup& setup)
-    : rule_(std::move(rule)),
+SHARDSTEP_DETAIL_BODY engine::engine(rule_set&& rules, layout&& model, zero_stage stage,
+                                     const engine_setup& setup)
+    : rules_(std::move(rules)),
       formats_(setup.formats),
       control_{setup.options.max_grad_norm, scaler_for(setup)},
       rounding_seed_(setup.options.rounding_seed),
-      history_{{}, rule_->lr(), rounding_seed_},
+      history_{{}, rounding_seed_},
       split_(std::move(model), stage,
              setup.ranks.rank() % checked_shards(setup.options, setup.ranks.size()),
              setup.ranks.size() / std::max(setup.options.replicas, 1),
@@ -321,6 +409,7 @@ SHARDSTEP_DETAIL_BODY engine::engine(std::unique_ptr<rule_ops> rule, layout&& mo
     fail("there is nothing to train: all ", split_.layout().tensors().size(),
          " tensors of the layout are frozen or empty");
   }
+  require_tensors_in_each_group(split_.layout(), rules_);
   build(stores::all, setup);
 }
 
@@ -340,7 +429,8 @@ SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const 
 SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup) {
   hooks_ = setup.device.hooks;
   gpu_ = setup.device.gpu;
-  std::string settings = rule_ ? describe_update(rule_->summary(), control_, rounding_seed_) : "";
+  std::string settings =
+      held == stores::all ? describe_update(rules_, control_, rounding_seed_) : "";
   settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
   const bool uses_files = setup.options.offload.states == tier::disk;
   is_self_contained_ = setup.ranks.size() == 1 && !uses_files && !setup.on_gpu();
@@ -352,8 +442,11 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
          split_.stage().number());
   }
   job_shape job{formats_.bytes, split_.stage(), setup.ranks.size(), setup.on_gpu(), setup.options};
-  topology_ =
-      std::make_unique<topology>(arrange_ranks(*lockstep_, placement_of(split_), held, job));
+  job.groups = rules_.bytes();
+  const bool whole_tensors =
+      !muon_tensors(split_.layout(), job).empty() || rules_.has_trust_ratio();
+  topology_ = std::make_unique<topology>(
+      arrange_ranks(*lockstep_, placement_of(split_), held, whole_tensors, job));
   if (held == stores::all) {
     shared_memory shared = admit(*lockstep_, split_, *topology_, job, setup.device);
     shared_ = std::move(shared.start);
@@ -379,15 +472,25 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
     states_ = std::make_unique<state_store>(table, setup, *lockstep_);
   }
   if (held == stores::all) {
-    const owned_pieces owned(table, weights_->arrays, gradients_->sums.array, states_->arrays);
-    updater_ = std::make_unique<updater>(owned, table, setup, *rule_, states_->queue);
+    const shard_array& sums = gradients_->sums.array;
+    if (setup.options.ema_decay) {
+      ema_ = std::make_unique<ema_store>(table, setup, *weights_);
+    }
+    const owned_pieces owned(table, weights_->arrays, sums, ema_ ? &ema_->array : nullptr,
+                             states_->arrays);
+    updater_ = std::make_unique<updater>(owned, table, setup, rules_, states_->queue);
+    turns_ = std::make_unique<tensor_turns>(table, setup, rules_, states_->queue);
+    if (orthogonalizes(table.job)) {
+      muon_ = std::make_unique<sharded_muon>(table, setup, rules_, sums, *states_);
+    }
   }
 }
 
 /// Queued work refers to the stores, so it must end before any of them does.
 SHARDSTEP_DETAIL_BODY engine::~engine() {
   const auto abandon = [&] {
-    never_destroy(lockstep_, topology_, shared_, weights_, gradients_, states_, updater_);
+    never_destroy(lockstep_, topology_, shared_, weights_, gradients_, states_, ema_, updater_,
+                  muon_);
   };
   if (home_.is_away()) {
     abandon();
@@ -410,7 +513,9 @@ SHARDSTEP_DETAIL_BODY engine::~engine() {
     hooks_.select_gpu != nullptr ? abandon() : never_destroy(shared_);
   }
   // They go while their GPU is still the current one.
+  muon_.reset();
   updater_.reset();
+  ema_.reset();
   states_.reset();
   gradients_.reset();
   weights_.reset();

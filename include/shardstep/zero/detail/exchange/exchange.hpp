@@ -72,6 +72,26 @@ class exchange {
     }
   }
 
+  /// The same at once and for one tensor, through host memory, for an array whose slices differ in
+  /// length.
+  void replicate(const shard_array& array, tensor_id tensor) const {
+    if (places_.world_size == 1 || !array.is_whole(places_.bucket_of(tensor))) {
+      return;
+    }
+    std::vector<std::byte> bytes;
+    queue_.communicate([&](communicator_ref ranks) {
+      for (std::size_t owner = 0; owner < places_.world_size; ++owner) {
+        for_each_chunk(places_.piece_of(tensor, owner).range, values_per_copy,
+                       [&](index_range part) {
+                         bytes.resize(array.width().bytes_for(part.size()));
+                         array.get({tensor, part}, bytes);
+                         ranks.broadcast(bytes, static_cast<int>(owner));
+                         array.put({tensor, part}, bytes);
+                       });
+      }
+    });
+  }
+
   /// Gives the values of `source` to the `readers`. Each comes from a rank that holds it in
   /// `array`, and that fetches it with `read_held`.
   void read(const shard_array& array, piece source, std::span<float> values, audience readers,

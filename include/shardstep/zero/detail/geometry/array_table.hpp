@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -13,8 +14,10 @@
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/detail/file/file_ring.hpp>
 #include <shardstep/zero/detail/geometry/formats.hpp>
+#include <shardstep/zero/detail/geometry/muon_buffers.hpp>
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/detail/geometry/placement.hpp>
+#include <shardstep/zero/detail/geometry/state_rows.hpp>
 #include <shardstep/zero/detail/geometry/unit_buffers.hpp>
 #include <shardstep/zero/partition.hpp>
 #include <shardstep/zero/reports.hpp>
@@ -29,12 +32,15 @@ enum class array_role : std::uint8_t {
   master,        // master weights or remainders
   host_weights,  // the CPU's copy of working weights that it updates for a GPU
   state,
+  ema,
+  stashed_weights,  // working weights that have no master, while the EMA takes their place
 
   // Buffers.
   gathered_units,
   open_gradients,
   received_gradients,
   staged_gradients,  // one slice on its way from or to a file
+  muon_buffers,
   file_ring,
   downloaded_gradients,  // gradients on their way to the CPU's update
   upload_ring            // and weights on their way back
@@ -62,6 +68,8 @@ struct array_spec {
   /// Where a shared row starts in that memory, and the distance between two ranks' parts of it.
   std::size_t offset = 0;
   std::size_t stride = 0;
+  /// Its number among the `state_rows`, if it has room only for some groups' tensors.
+  std::optional<std::size_t> partial_row{};
 
   /// A rank's own part of a row that is `readable`.
   [[nodiscard]] index_range part_of(std::size_t rank) const {
@@ -76,7 +84,7 @@ class array_table {
  public:
   /// It borrows `described` and `shape`, whose offload settings have been checked.
   array_table(const partition& described, const job_shape& shape, stores held)
-      : split(described), places(placement_of(split)), job(shape) {
+      : split(described), places(placement_of(split)), job(shape), states(places, job) {
     cut_waves();
     if (includes(held, stores::weights)) {
       add_weights();
@@ -84,22 +92,31 @@ class array_table {
     if (includes(held, stores::gradients)) {
       add_gradients();
     }
-    for (std::size_t k = 0; includes(held, stores::states) && k < state_array_count(job.bytes);
-         ++k) {
-      add_array(array_role::state, offload_.states, state_width(job.bytes), states_held());
+    if (includes(held, stores::states)) {
+      add_states();
     }
     if (held == stores::all) {
+      add_ema();
+      if (orthogonalizes(job)) {
+        add_buffer(array_role::muon_buffers, muon_buffers(places.model, job).bytes);
+      }
       add_update_rings();
     }
   }
 
-  /// The first row with this role, or null. All rows of states are alike.
+  /// The first row with this role, or null. The `states` follow each other.
   [[nodiscard]] const array_spec* find(array_role role) const {
     const auto row = std::ranges::find(rows_, role, &array_spec::role);
     return row == rows_.end() ? nullptr : &*row;
   }
 
   [[nodiscard]] std::size_t bytes(array_role role) const { return find(role)->bytes; }
+
+  /// Which of the rank's positions a row has room for.
+  [[nodiscard]] coverage covered_by(const array_spec& row) const {
+    return row.partial_row ? states.covered(*row.partial_row, row.held, granule_of(row))
+                           : coverage{};
+  }
 
   /// How much of the states, and of whatever is sharded as they are, a rank holds.
   [[nodiscard]] residency states_held() const {
@@ -159,6 +176,7 @@ class array_table {
   const partition& split;
   const placement& places;
   const job_shape& job;
+  state_rows states;
 
   /// Whether the ranks use the in-place exchange, and whether they then have one copy of the
   /// working weights. They cannot at stage 0, where each updates all of them.
@@ -203,7 +221,7 @@ class array_table {
     if (role <= array_role::gradients) {
       return role == array_role::gradients ? use.gradients : use.weights;
     }
-    return role <= array_role::state ? use.states : use.buffers;
+    return role <= array_role::stashed_weights ? use.states : use.buffers;
   }
 
   void add_array(array_role role, tier where, array_width width, residency held,
@@ -373,21 +391,49 @@ class array_table {
                                      : bytes;
   }
 
+  /// In a file, a chunk of the update must start on an aligned byte.
+  static std::size_t granule_of(const array_spec& row) {
+    return row.where == tier::disk ? file_ring::granule_of(row.width) : block_size;
+  }
+
+  void add_states() {
+    for (std::size_t k = 0; k < states.size(); ++k) {
+      add_array(array_role::state, offload_.states, states.width(k), states_held());
+      if (array_spec& row = rows_.back(); states.is_partial(k)) {
+        row.partial_row = k;
+        row.bytes = row.width.bytes_for(states.most_covered(k, row.held, granule_of(row)));
+      }
+    }
+  }
+
+  void add_ema() {
+    if (options_.ema_decay) {
+      check_fraction("the optimizer", "ema_decay", *options_.ema_decay);
+      add_array(array_role::ema, offload_.states, {sizeof(float)}, states_held());
+      if (!has_master(job.bytes)) {
+        add_array(array_role::stashed_weights, offload_.states, {job.bytes.weight}, states_held());
+      }
+    }
+  }
+
   /// An offloaded update goes a chunk at a time, through rings of buffers in host memory.
   void add_update_rings() {
     owned_elements = places.held_before(segment::trained, states_held(), places.buckets());
     update_chunk =
         round_up(std::min(std::max(owned_elements, block_size), offload_.chunk_size), block_size);
     if (offload_.states == tier::disk) {
-      // A chunk must start on an aligned byte of every file.
-      const std::size_t granule = std::max({file_ring::granule_of({sizeof(bf16)}),
-                                            file_ring::granule_of({job.bytes.master}),
-                                            file_ring::granule_of(state_width(job.bytes))});
+      const auto is_streamed = [](const array_spec& row) {
+        return row.where == tier::disk && row.kind == segment::trained &&
+               row.role != array_role::stashed_weights;
+      };
+      std::size_t granule = file_ring::granule_of({sizeof(bf16)});
+      for (const array_spec& row : rows_) {
+        granule = std::max(granule, is_streamed(row) ? granule_of(row) : 0);
+      }
       update_chunk = file_ring::chunk_size_for(owned_elements, offload_.file_chunk_size, granule);
       std::size_t chunk_bytes = 0;
       for (const array_spec& row : rows_) {
-        const bool streamed = row.where == tier::disk && row.kind == segment::trained;
-        chunk_bytes += streamed ? row.width.bytes_for(update_chunk) : 0;
+        chunk_bytes += is_streamed(row) ? row.width.bytes_for(update_chunk) : 0;
       }
       add_buffer(array_role::file_ring,
                  file_ring::footprint(owned_elements, update_chunk, chunk_bytes));

@@ -54,23 +54,27 @@ struct any_span {
   }
 };
 
+/// The format of the states of a real precision.
+constexpr format state_format(parameter_bytes bytes) {
+  if (has_moment_blocks(bytes)) {
+    return format::moment_block;
+  }
+  return bytes.state == sizeof(float) ? format::fp32 : format::bf16;
+}
+
 /// The format of each of a parameter's arrays, and their widths as the plan takes them.
 struct storage_formats {
   format working;
   /// What makes the working weights precise: an fp32 master copy, remainders, or none.
   format master;
   format gradient;
-  format state;
   parameter_bytes bytes;
 
   template <precision_policy Precision>
   static constexpr storage_formats of(std::size_t state_count) {
-    using state_type = typename Precision::state;
     return {format_of<typename Precision::working>,
             format_of<typename weight_access<typename Precision::weights>::extra_type>,
-            format_of<typename Precision::gradient>,
-            state_count == 2 ? format_of<state_type> : format_of<storage_for_states<state_type, 1>>,
-            parameter_bytes::of<Precision>(state_count)};
+            format_of<typename Precision::gradient>, parameter_bytes::of<Precision>(state_count)};
   }
 };
 

@@ -2,10 +2,13 @@
 
 // Which settings can work, and what follows from them.
 
+#include <algorithm>
 #include <cstddef>
+#include <span>
 
 #include <shardstep/core/error.hpp>
 #include <shardstep/zero/options.hpp>
+#include <shardstep/zero/tensor_spec.hpp>
 
 namespace shardstep::detail {
 
@@ -72,9 +75,31 @@ inline bool exchanges_in_place(const job_shape& job) {
          job.options.reduction == reduction_method::ordered;
 }
 
+/// The bytes of each group, of which there is at least one.
+inline std::span<const parameter_bytes> groups_of(const job_shape& job) {
+  return job.groups.empty() ? std::span{&job.bytes, 1} : std::span{job.groups};
+}
+
+inline std::size_t checked_group(const tensor_spec& tensor, std::size_t rules) {
+  if (tensor.group >= rules) {
+    fail("tensor '", tensor.name, "' is in group ", tensor.group, ", but the number of rules is ",
+         rules, "; give a rule for each group, counting from 0");
+  }
+  return tensor.group;
+}
+
+inline std::size_t group_of(const job_shape& job, const tensor_spec& tensor) {
+  return job.groups.empty() ? 0 : checked_group(tensor, job.groups.size());
+}
+
+inline bool orthogonalizes(const job_shape& job) {
+  return std::ranges::any_of(groups_of(job), &parameter_bytes::orthogonalizes);
+}
+
+/// Muon replaces the gradients in the step, so with it none can go earlier.
 inline bool downloads_gradients_early(const job_shape& job) {
   return job.on_gpu && job.options.offload.states == tier::host && job.options.overlap &&
-         job.options.offload.download_early;
+         job.options.offload.download_early && !orthogonalizes(job);
 }
 
 /// Offloaded weights are never resident, since the point is to keep them off the device.

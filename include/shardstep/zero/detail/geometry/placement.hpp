@@ -89,6 +89,12 @@ class placement {
            (held == residency::own_slices_and_resident && bucket == resident_bucket);
   }
 
+  /// All that this rank holds of a tensor.
+  [[nodiscard]] piece held_piece(residency held, tensor_id tensor) const {
+    return holds_whole(held, bucket_of(tensor)) ? piece{tensor, {0, model.tensor(tensor).size()}}
+                                                : piece_of(tensor, rank);
+  }
+
   /// How many elements a rank holds of the buckets before `end`.
   [[nodiscard]] std::size_t held_before(segment kind, residency held, std::size_t end) const {
     if (held == residency::everything) {

@@ -47,6 +47,7 @@ struct topology {
 
   [[nodiscard]] std::size_t replicas() const { return ranks / shards; }
 
+  [[nodiscard]] team everyone() const { return {rank, 1, ranks}; }
   /// The ranks of this replica, and those in all replicas that hold this rank's slices.
   [[nodiscard]] team replica() const { return {rank, 1, shards}; }
   [[nodiscard]] team across_replicas() const { return {rank, shards, replicas()}; }

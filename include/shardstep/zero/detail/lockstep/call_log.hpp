@@ -31,7 +31,9 @@ enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
   save,
   load,
   load_weights,
-  export_weights
+  export_weights,
+  swap_in_ema,
+  swap_out_ema
 };
 
 /// A call that every rank must make.
@@ -63,13 +65,13 @@ struct operation_words {
 };
 
 inline operation_words words_for(operation what) {
-  constexpr std::array<operation_words, 15> words{{
+  constexpr std::array<operation_words, 17> words{{
       {"building its optimizer"},
       {"initializing"},
       {"gathering ", "handles still held"},
       {"reducing ", "numbers of micro-batches behind them"},
       {"finishing its gradients"},
-      {"stepping", "rates, hyperparameters or grad_scale"},
+      {"stepping", "rates, hyperparameters or grad_scale (or report_norms)"},
       {"discarding its gradients"},
       {"publishing its weights"},
       {"reading "},
@@ -79,6 +81,8 @@ inline operation_words words_for(operation what) {
       {"loading a checkpoint", "paths or options"},
       {"loading weights", "paths or options"},
       {"exporting its weights", "paths or options"},
+      {"swapping its EMA in"},
+      {"swapping its EMA out"},
   }};
   const auto index = static_cast<std::size_t>(what);
   return index < words.size() ? words[index] : operation_words{"in a call of its own"};

@@ -106,6 +106,7 @@ class gradient_store {
 
   /// Adds one micro-batch of a unit to its sums.
   void reduce(const lease& open) {
+    note_uses(open);
     unit_progress& progress = progress_[index_of(open.unit)];
     if (sums.add(open.unit, memory_of(open), progress.reductions == 0)) {
       queue->record(stream::transfer, buffer_of(open));
@@ -143,6 +144,7 @@ class gradient_store {
       queue.await();  // Reductions may still be reading what the next backward pass overwrites.
     }
     std::ranges::fill(progress_, unit_progress{});
+    sums.forget_marks();
     finished_ = false;
   }
 
@@ -190,6 +192,18 @@ class gradient_store {
            "; reduce one, or raise max_open_gradients from ", leases_.limit());
     }
     return taken;
+  }
+
+  /// Other ranks may have used a tensor that this one has not, so it adds zeros for those.
+  void note_uses(const lease& open) {
+    const std::vector<tensor_id>& tensors = places_.model.unit(open.unit).tensors;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (const tensor_spec& spec = places_.model.tensor(tensors[i]); !open.unused[i]) {
+        sums.mark_used(tensors[i]);
+      } else if (!spec.frozen) {
+        queue->zero(stream::compute, {open.tensors[i], spec.size() * any_span{type_, {}}.width()});
+      }
+    }
   }
 
   [[nodiscard]] bool writes_sums(unit_id unit) const {

@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <span>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -30,7 +32,9 @@ class gradient_sums {
         staging_(queue->allocate(tier::device, table.bytes(array_role::staged_gradients))),
         own_pieces_(array.on_disk() ? places_.buckets() : 1, empty_list()),
         bucket_norms_(places_.buckets()),
-        norms_(ranks_.ranks),
+        message_(sizeof(squared_norm) +
+                 (setup.options.skip_unused ? divide_up(places_.model.tensors().size(), 8) : 0)),
+        messages_(ranks_.ranks * message_.size()),
         culprits_(ranks_.ranks) {
     for (const tensor_id tensor : places_.model.tensors()) {
       const piece mine = own_piece(tensor);
@@ -115,19 +119,58 @@ class gradient_sums {
     }
   }
 
-  /// Collective. Each rank of one replica counts its own slices, even where it holds more.
+  /// Collective. Each rank of one replica counts its own slices, even where it holds more. The same
+  /// message tells which tensors any rank has used.
   [[nodiscard]] squared_norm global_norm() {
     queue_.synchronize();
-    exchange_->gather_values(
-        exchange_->takes_norms() ? sum_of(bucket_norms_) : norm_of_own_pieces(), norms_);
-    return sum_of(std::span{norms_}.first(ranks_.shards));
+    squared_norm norm = exchange_->takes_norms() ? sum_of(bucket_norms_) : norm_of_own_pieces();
+    std::memcpy(message_.data(), &norm, sizeof norm);
+    queue_.communicate([&](communicator_ref all) { all.all_gather(message_, messages_); });
+    squared_norm total;
+    for (std::size_t rank = 0; rank < ranks_.ranks; ++rank) {
+      const std::byte* its = &messages_[rank * message_.size()];
+      std::memcpy(static_cast<void*>(&norm), its, sizeof norm);
+      total += rank < ranks_.shards ? norm : squared_norm{};
+      for (std::size_t i = sizeof norm; i < message_.size(); ++i) {
+        message_[i] |= its[i];
+      }
+    }
+    return total;
+  }
+
+  [[nodiscard]] bool tracks_uses() const { return message_.size() > sizeof(squared_norm); }
+
+  /// Whether a tensor has a gradient: from this rank, or after `global_norm` from any. Without
+  /// `skip_unused` every tensor counts as having one.
+  [[nodiscard]] bool is_used(tensor_id tensor) const {
+    const auto [byte, bit] = mark_of(tensor);
+    return byte >= message_.size() || (message_[byte] & bit) == bit;
+  }
+  void mark_used(tensor_id tensor) {
+    if (const auto [byte, bit] = mark_of(tensor); byte < message_.size()) {
+      message_[byte] |= bit;
+    }
+  }
+  void forget_marks() { std::ranges::fill(message_, std::byte{}); }
+
+  /// Of this rank's slice of a tensor.
+  [[nodiscard]] squared_norm own_norm(tensor_id tensor) const {
+    const piece mine = own_piece(tensor);
+    if (mine.range.empty()) {
+      return {};
+    }
+    if (array.on_disk()) {
+      array.load(array.position(mine), staged(mine.range).bytes);
+    }
+    return queue_->sum_squares_of(array.on_disk() ? staged(mine.range)
+                                                  : typed(array.bytes_at(mine)));
   }
 
   /// Collective. The first tensor with a NaN or an infinity on any rank, which there must be.
   [[nodiscard]] tensor_id first_non_finite() {
     const std::vector<tensor_id>& tensors = places_.model.tensors();
     const auto mine =
-        std::ranges::find_if(tensors, [&](tensor_id id) { return !is_finite(own_piece(id)); });
+        std::ranges::find_if(tensors, [&](tensor_id id) { return !own_norm(id).finite(); });
     exchange_->gather_values(mine == tensors.end() ? tensor_id{tensors.size()} : *mine, culprits_);
     return std::ranges::min(culprits_);
   }
@@ -188,16 +231,8 @@ class gradient_sums {
     std::visit([&]<class T>(span_list<T>& spans) { spans.extend(bytes_as<T>(bytes)); }, list);
   }
 
-  [[nodiscard]] bool is_finite(piece mine) const {
-    if (mine.range.empty()) {
-      return true;
-    }
-    any_span_list list = empty_list();
-    append(list, array.on_disk() ? staged(mine.range).bytes : array.bytes_at(mine));
-    if (array.on_disk()) {
-      array.load(array.position(mine), staged(mine.range).bytes);
-    }
-    return queue_->sum_squares(list).finite();
+  static std::pair<std::size_t, std::byte> mark_of(tensor_id tensor) {
+    return {sizeof(squared_norm) + (index_of(tensor) / 8), std::byte{1} << (index_of(tensor) % 8)};
   }
 
   const placement& places_;
@@ -207,9 +242,12 @@ class gradient_sums {
   allocation<std::byte> staging_;
   /// What the norm reads, without the padding: one list, or for a file one for each bucket.
   std::vector<any_span_list> own_pieces_;
-  /// Of this rank's slice of each bucket, if the exchange takes them; and of each rank's slices.
+  /// Of this rank's slice of each bucket, if the exchange takes them.
   std::vector<squared_norm> bucket_norms_;
-  std::vector<squared_norm> norms_;
+  /// What a rank tells the others in a step: the norm of its slices, and with `skip_unused` a bit
+  /// for each tensor that it gave a gradient.
+  std::vector<std::byte> message_;
+  std::vector<std::byte> messages_;
   std::vector<tensor_id> culprits_;
 };
 

@@ -23,6 +23,8 @@ struct lease {
   unit_id unit{};
   /// Where each of the unit's tensors starts. Nothing is assumed about the space between them.
   std::vector<std::byte*> tensors{};
+  /// Which of them the caller has said have no gradient.
+  std::vector<bool> unused{};
   /// The optimizer is gone, and the memory with it.
   bool orphaned = false;
 };
@@ -42,8 +44,8 @@ class lease_table {
       most_tensors = std::max(most_tensors, split.layout().unit(unit).tensors.size());
     }
     for (std::size_t i = 0; i < std::min(limit_ + spares, split.layout().units().size()); ++i) {
-      leases_.push_back(
-          std::make_shared<lease>(lease{split, i, {}, std::vector<std::byte*>(most_tensors)}));
+      leases_.push_back(std::make_shared<lease>(lease{
+          split, i, {}, std::vector<std::byte*>(most_tensors), std::vector<bool>(most_tensors)}));
     }
   }
 
@@ -77,6 +79,7 @@ class lease_table {
       last_taken_ = (last_taken_ + 1) % leases_.size();
     } while (is_held(leases_[last_taken_]));
     leases_[last_taken_]->unit = unit;
+    leases_[last_taken_]->unused.assign(leases_[last_taken_]->unused.size(), false);
     return leases_[last_taken_];
   }
 

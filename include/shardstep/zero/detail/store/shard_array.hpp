@@ -20,14 +20,20 @@ namespace shardstep::detail {
 inline constexpr std::size_t values_per_copy = std::size_t{1} << 18U;
 
 /// It covers one segment of every bucket, and holds either this rank's slice of it or the whole.
+/// An array of states may leave out the tensors of some groups, which must then not be asked for.
 /// Collectives address it by bucket. All else addresses it by tensor, through a pointer for each.
 class shard_array {
  public:
   /// Allocates the table's row for `role`, filled with zeros. `shared` is as for `row_memory`.
   shard_array(const array_table& table, array_role role, format type, const checked_queue& queue,
               std::byte* shared = nullptr)
+      : shard_array(table, *table.find(role), type, queue, shared) {}
+
+  shard_array(const array_table& table, const array_spec& row, format type,
+              const checked_queue& queue, std::byte* shared = nullptr)
       : places_(table.places),
-        spec_(*table.find(role)),
+        spec_(row),
+        covered_(table.covered_by(row)),
         type_(type),
         queue_(queue),
         tensors_(places_.model.tensors().size()) {
@@ -42,7 +48,7 @@ class shard_array {
       return;
     }
     memory_ = {spec_, places_, queue->memory(spec_.where), shared};
-    if (places_.world_size > 1 && places_.stage.shards_states()) {
+    if (places_.world_size > 1 && places_.stage.shards_states() && !is_partial()) {
       touch_own_slices(table.waves);
     }
     if (!is_one_copy()) {
@@ -51,7 +57,7 @@ class shard_array {
     for (const tensor_id tensor : places_.model.tensors()) {
       if (places_.segment_of(tensor) == spec_.kind && !held_range(tensor).empty()) {
         const std::size_t first =
-            places_.position_in(laid_out(), {tensor, held_range(tensor)}).begin;
+            covered_.before(places_.position_in(laid_out(), {tensor, held_range(tensor)}).begin);
         tensors_[index_of(tensor)] = memory_.data() + spec_.width.bytes_for(first);
       }
     }
@@ -64,7 +70,11 @@ class shard_array {
   /// Null unless it is on disk and has any elements.
   [[nodiscard]] const file_array* file() const { return file_.get(); }
 
-  // By bucket. Those that return memory need an array that is not on disk.
+  /// Whether it has room only for some groups' tensors, and which of the rank's positions it has.
+  [[nodiscard]] bool is_partial() const { return spec_.partial_row.has_value(); }
+  [[nodiscard]] const coverage& covered() const { return covered_; }
+
+  // By bucket. Those that return memory need an array that is neither on disk nor partial.
 
   [[nodiscard]] bool is_whole(std::size_t bucket) const {
     return places_.holds_whole(spec_.held, bucket);
@@ -136,8 +146,7 @@ class shard_array {
 
   /// The elements of a tensor that this rank holds.
   [[nodiscard]] index_range held_range(tensor_id tensor) const {
-    return is_whole(places_.bucket_of(tensor)) ? index_range{0, places_.model.tensor(tensor).size()}
-                                               : places_.piece_of(tensor, places_.rank).range;
+    return places_.held_piece(spec_.held, tensor).range;
   }
 
   /// Where a tensor starts whose bucket is in reach.
@@ -150,7 +159,7 @@ class shard_array {
 
   /// Where a piece that this rank holds lies in the array.
   [[nodiscard]] index_range position(piece wanted) const {
-    return places_.position_in(spec_.held, wanted);
+    return covered_.stored(places_.position_in(spec_.held, wanted));
   }
 
   /// The bytes of a piece. Throws unless this rank holds it, in memory.
@@ -174,7 +183,7 @@ class shard_array {
     return {tensors_[index_of(wanted.tensor)] + bytes.begin, bytes.size()};
   }
 
-  /// Stores whatever this rank holds of `target`. All of its bytes are given, in host memory.
+  /// Stores whatever this rank holds of `target`. All of its bytes are given, in any memory.
   void put(piece target, std::span<const std::byte> bytes) const {
     const piece mine{target.tensor, target.range.clipped_to(held_range(target.tensor))};
     if (mine.range.empty()) {
@@ -189,7 +198,7 @@ class shard_array {
     }
   }
 
-  /// Copies a piece that this rank holds to host memory.
+  /// Copies a piece that this rank holds to any memory.
   void get(piece source, std::span<std::byte> to) const {
     if (!on_disk()) {
       queue_->copy_now(bytes_at(source), to);
@@ -265,6 +274,7 @@ class shard_array {
 
   const placement& places_;
   array_spec spec_;
+  coverage covered_;
   format type_;
   const checked_queue& queue_;
   std::unique_ptr<file_array> file_;

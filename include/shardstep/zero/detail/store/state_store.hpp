@@ -14,38 +14,46 @@
 
 namespace shardstep::detail {
 
-/// Each state has an array of its own, except that moment blocks hold both states in one.
+/// It has an array for each of the `state_rows`. Moment blocks hold both of a rule's states in one.
 class state_store {
  public:
   state_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
       : queue(ranks, setup),
         places_(table.places),
         exchange_(make_exchange(table, setup, queue)),
-        count_(setup.formats.bytes.state_count),
-        in_blocks_(setup.formats.state == format::moment_block) {
-    for (std::size_t k = 0; k < state_array_count(setup.formats.bytes); ++k) {
-      arrays.emplace_back(table, array_role::state, setup.formats.state, queue);
+        rows_(table.states),
+        groups_(groups_of(table.job).begin(), groups_of(table.job).end()) {
+    for (std::size_t row = 0; row < rows_.size(); ++row) {
+      arrays.emplace_back(table, table.find(array_role::state)[row], rows_.type(row), queue);
     }
   }
 
-  /// The array that holds a state. Throws if there is no such state.
-  [[nodiscard]] const shard_array& array_of(std::size_t state) const {
-    if (state >= count_) {
-      fail("there is no state ", state, " of ", count_, "; states count from 0");
+  [[nodiscard]] format format_of_group(std::size_t group) const {
+    return state_format(groups_[group]);
+  }
+
+  /// The array that holds one of a tensor's states. Throws if its rule has no such state.
+  [[nodiscard]] const shard_array& array_of(tensor_id tensor, std::size_t state) const {
+    const tensor_spec& spec = places_.model.tensor(tensor);
+    const std::size_t group = rows_.group(tensor);
+    if (const std::size_t count = groups_[group].state_count; state >= count) {
+      fail("there is no state ", state, " of ", count,
+           groups_.size() > 1 ? concat(" in the rule of tensor '", spec.name, "'") : "",
+           "; states count from 0");
     }
-    return arrays[in_blocks_ ? 0 : state];
+    return arrays[rows_.of_group(group).begin + (is_in_blocks(tensor) ? 0 : state)];
   }
 
   /// Collective. Gives every rank one state of a piece.
   void read(std::size_t state, piece source, std::span<float> values) const {
-    exchange_->read(array_of(state), source, values, audience::all_ranks,
+    exchange_->read(array_of(source.tensor, state), source, values, audience::all_ranks,
                     [&](piece part, std::span<float> some) { read_held(state, part, some); });
   }
 
   /// Gets one state of a piece that this rank holds.
   void read_held(std::size_t state, piece source, std::span<float> values) const {
-    if (!in_blocks_) {
-      array_of(state).read(source, values);
+    if (!is_in_blocks(source.tensor)) {
+      array_of(source.tensor, state).read(source, values);
       return;
     }
     for_each_chunk(source.range, values_per_copy, [&](index_range part) {
@@ -57,8 +65,8 @@ class state_store {
   /// Sets one state of a piece that this rank holds, rounding to nearest. A block stores momentum
   /// relative to variance, so write the variance first.
   void write_held(std::size_t state, piece target, std::span<const float> values) const {
-    if (!in_blocks_) {
-      array_of(state).write(target, values);
+    if (!is_in_blocks(target.tensor)) {
+      array_of(target.tensor, state).write(target, values);
       return;
     }
     std::vector<moment_block> blocks = read_blocks(target);
@@ -79,27 +87,35 @@ class state_store {
   [[nodiscard]] std::vector<moment_block> read_blocks(piece source) const {
     source = from_start_of_block(source);
     std::vector<moment_block> blocks(moment_block::count_for(source.range.size()));
-    arrays[0].get(source, as_writable_bytes(std::span{blocks}));
+    array_of(source.tensor, 0).get(source, as_writable_bytes(std::span{blocks}));
     return blocks;
   }
 
   /// Sets both states of a piece that starts a block, whatever they are stored in.
   void write_blocks(piece target, std::span<const moment_block> blocks) const {
-    if (in_blocks_) {
-      arrays[0].put(target, as_bytes(blocks));
+    if (is_in_blocks(target.tensor)) {
+      array_of(target.tensor, 0).put(target, as_bytes(blocks));
       return;
     }
     std::vector<float> values(target.range.size());
-    for (std::size_t state = 0; state < arrays.size(); ++state) {
+    for (std::size_t state = 0; state < 2; ++state) {
       decode(state, blocks, 0, values);
-      arrays[state].write(target, values);
+      array_of(target.tensor, state).write(target, values);
     }
   }
 
   /// Collective. After each rank has written its slices, sends them to the ranks that keep copies.
   void replicate() const {
-    for (const shard_array& array : arrays) {
-      exchange_->replicate(array, {0, places_.buckets()});
+    for (std::size_t row = 0; row < arrays.size(); ++row) {
+      if (!arrays[row].is_partial()) {
+        exchange_->replicate(arrays[row], {0, places_.buckets()});
+        continue;
+      }
+      for (const tensor_id tensor : places_.model.tensors()) {
+        if (rows_.has(row, tensor)) {
+          exchange_->replicate(arrays[row], tensor);
+        }
+      }
     }
     queue.await();
   }
@@ -108,6 +124,10 @@ class state_store {
   std::vector<shard_array> arrays;
 
  private:
+  [[nodiscard]] bool is_in_blocks(tensor_id tensor) const {
+    return has_moment_blocks(groups_[rows_.group(tensor)]);
+  }
+
   static piece from_start_of_block(piece part) {
     part.range.begin -= part.range.begin % moment_block::size;
     return part;
@@ -125,8 +145,8 @@ class state_store {
 
   const placement& places_;
   std::unique_ptr<exchange> exchange_;
-  std::size_t count_;
-  bool in_blocks_;
+  state_rows rows_;
+  std::vector<parameter_bytes> groups_;
 };
 
 }  // namespace shardstep::detail

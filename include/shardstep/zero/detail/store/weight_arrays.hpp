@@ -43,6 +43,10 @@ class weight_arrays {
     return master ? *master : updated();
   }
 
+  static bool is_remainder(const shard_array& array) {
+    return array.type() == format::remainder16 || array.type() == format::remainder8;
+  }
+
   /// Visits each copy of the trained weights.
   void for_each_copy(function_ref<void(const shard_array&)> visit) const {
     visit(trained);
@@ -109,10 +113,6 @@ class weight_arrays {
   std::optional<shard_array> host_copy;
 
  private:
-  static bool is_remainder(const shard_array& array) {
-    return array.type() == format::remainder16 || array.type() == format::remainder8;
-  }
-
   /// Calls `visit(part, split_weights on the host, values)` for bounded parts of what is held.
   template <class Values, class Visit>
   void in_split_parts(piece whole, Values values, Visit visit) const {

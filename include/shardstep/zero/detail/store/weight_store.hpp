@@ -151,6 +151,33 @@ class weight_store {
     finish_writing();
   }
 
+  /// Collective. Changes the working weights alone: `write_updated` sets those that this rank
+  /// updates, which are then published.
+  void replace_working(function_ref<void()> write_updated) {
+    prepare_to_write();
+    write_updated();
+    publish_all();
+    await_published();
+  }
+
+  /// Of the full-precision values of this rank's slice of a tensor.
+  [[nodiscard]] squared_norm own_norm(tensor_id tensor) const {
+    const piece mine = places_.piece_of(tensor, places_.rank);
+    const shard_array& precise = arrays.authoritative(tensor);
+    queue->wait(stream::transfer);
+    if (!precise.offloaded() && !weight_arrays::is_remainder(precise)) {
+      return queue->sum_squares_of({precise.type(), precise.bytes_at(mine)});
+    }
+    squared_norm sum;
+    std::vector<float> values;
+    for_each_chunk(mine.range, values_per_copy, [&](index_range part) {
+      values.resize(part.size());
+      arrays.read({tensor, part}, values);
+      sum += queue->sum_squares_on_host(values);
+    });
+    return sum;
+  }
+
   /// Asks `fill` for this rank's slices, a bounded range at a time.
   void fill_own_slices(function_ref<void(tensor_id, std::size_t, std::span<float>)> fill) const {
     constexpr std::size_t values_per_fill = std::size_t{1} << 16U;

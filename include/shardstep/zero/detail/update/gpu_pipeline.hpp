@@ -96,11 +96,7 @@ class gpu_pipeline {
   /// norm. Kernels and gathers may still be reading the old weights, so whatever overwrites those
   /// waits for the compute stream: the uploads, or the CPU itself if the weights are offloaded.
   void start() {
-    for (std::size_t c = 0; c < std::min(downloads_.depth, progress_.size()); ++c) {
-      if (!progress_[c].is_downloading()) {
-        downloads_.start(c);
-      }
-    }
+    start_downloads();
     forget_progress();
     uploads_.queue->wait(stream::transfer);
     if (are_weights_offloaded_) {
@@ -115,12 +111,26 @@ class gpu_pipeline {
     uploads_.await(chunk);
     update();
     uploads_.start(chunk);
-    if (chunk + downloads_.depth < progress_.size()) {
-      downloads_.start(chunk + downloads_.depth);
-    }
+    download_after(chunk);
     if (uploads_read_files_ && chunk > 0) {
       uploads_.await(chunk - 1);  // It reads the place in the files' ring that is refilled next.
     }
+  }
+
+  /// These two are `start` and `pass_through` for a pass that only reads, before the update. Where
+  /// the host has room for all gradients they stay there, and otherwise they come down twice.
+  void start_downloads() {
+    for (std::size_t c = 0; c < std::min(downloads_.depth, progress_.size()); ++c) {
+      if (!progress_[c].is_downloading()) {
+        downloads_.start(c);
+      }
+      progress_[c].complete = downloads_early_ ? progress_[c].buckets : 0;
+    }
+  }
+  void look_at(std::size_t chunk, function_ref<void()> read) const {
+    downloads_.await(chunk);
+    read();
+    download_after(chunk);
   }
 
   /// Makes the compute stream wait for the uploads so far.
@@ -162,6 +172,13 @@ class gpu_pipeline {
 
     [[nodiscard]] bool is_downloading() const { return complete == buckets; }
   };
+
+  /// Starts the download that takes a chunk's place in the ring.
+  void download_after(std::size_t chunk) const {
+    if (chunk + downloads_.depth < progress_.size()) {
+      downloads_.start(chunk + downloads_.depth);
+    }
+  }
 
   void forget_progress() {
     for (chunk_progress& chunk : progress_) {

@@ -17,34 +17,40 @@ namespace shardstep::detail {
 class owned_pieces {
  public:
   owned_pieces(const array_table& table, const weight_arrays& weights, const shard_array& gradients,
-               const std::vector<shard_array>& states)
+               const shard_array* ema, const std::vector<shard_array>& states)
       : waves(table.waves.size()),
         elements_(table.owned_elements),
         chunk_size_(table.update_chunk) {
     // Each `step_array`, or null for one that is absent.
     std::vector<const shard_array*> arrays{&weights.trained, &gradients,
                                            weights.master ? &*weights.master : nullptr,
-                                           weights.host_copy ? &*weights.host_copy : nullptr};
+                                           weights.host_copy ? &*weights.host_copy : nullptr, ema};
     for (const shard_array& state : states) {
       arrays.push_back(&state);
     }
     for (const shard_array* array : arrays) {
-      const bool in_file = array != nullptr && array->file() != nullptr;
-      streams.push_back({in_file ? &array->file()->file() : nullptr,
-                         array != nullptr ? array->width() : array_width{}, true, true});
+      streams.push_back(
+          array == nullptr
+              ? file_stream{nullptr, {}, true, true}
+              : file_stream{array->file() != nullptr ? &array->file()->file() : nullptr,
+                            array->width(), true, true, array->covered()});
     }
     streams[step_array::working].is_read = !has_master(table.job.bytes);
     streams[step_array::gradient].is_written = false;
 
     for (const piece& mine : table.split.owned_pieces()) {
       const tensor_spec& spec = table.places.model.tensor(mine.tensor);
-      piece_memory memory{{spec.lr_factor, spec.decay_factor},
+      piece_memory memory{mine.tensor,
+                          {spec.lr_factor, spec.decay_factor},
                           {spec.rounding_id(), mine.range.begin},
                           table.places.position_in(table.states_held(), mine),
                           {}};
-      for (const shard_array* array : arrays) {
-        const bool in_memory = array != nullptr && !array->on_disk();
-        memory.starts.push_back(in_memory ? array->bytes_at(mine).data() : nullptr);
+      for (std::size_t k = 0; k < arrays.size(); ++k) {
+        const bool is_used = k < step_array::first_state
+                                 ? arrays[k] != nullptr
+                                 : table.states.has(k - step_array::first_state, mine.tensor);
+        memory.starts.push_back(is_used && !arrays[k]->on_disk() ? arrays[k]->bytes_at(mine).data()
+                                                                 : nullptr);
       }
       waves[table.wave_of(mine.tensor)].push_back(std::move(memory));
     }
@@ -88,9 +94,11 @@ class owned_pieces {
     const std::size_t skipped = inside.begin - std::exchange(part.position, inside).begin;
     part.origin.first_index += skipped;
     for (std::size_t k = 0; k < streams.size(); ++k) {
-      part.starts[k] = ring && streams[k].file != nullptr
-                           ? ring->staged(streams[k].file, inside.begin)
-                           : part.starts[k] + streams[k].width.bytes_for(skipped);
+      if (ring && streams[k].file != nullptr) {
+        part.starts[k] = ring->staged(streams[k].file, inside.begin);
+      } else if (part.starts[k] != nullptr) {
+        part.starts[k] += streams[k].width.bytes_for(skipped);
+      }
     }
     return part;
   }

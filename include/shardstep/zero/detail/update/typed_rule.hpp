@@ -1,7 +1,6 @@
 #pragma once
 
-// The one place in ZeRO where arrays get their types back, and so all that is compiled again for
-// each pair of a rule and a precision.
+// One group's rule behind the engine's interface.
 
 #include <bit>
 #include <cstddef>
@@ -9,126 +8,60 @@
 #include <memory>
 #include <span>
 #include <string_view>
-#include <type_traits>
-#include <utility>
 
 #include <shardstep/core/checksum.hpp>
-#include <shardstep/cpu/backend.hpp>
 #include <shardstep/rules/detail/own_fields.hpp>
-#include <shardstep/steps/tensor_list.hpp>
-#include <shardstep/zero/detail/update/rule_ops.hpp>
+#include <shardstep/zero/detail/update/rule_set.hpp>
+#include <shardstep/zero/detail/update/typed_matrices.hpp>
+#include <shardstep/zero/detail/update/typed_step.hpp>
 #include <shardstep/zero/layout.hpp>
 
 namespace shardstep::detail {
 
-template <class Precision, std::size_t StateCount>
-tensor_table<Precision, StateCount> table_of_pieces(const piece_list& pieces) {
-  using extra = typename weight_access<typename Precision::weights>::extra_type;
-  using state = typename Precision::state;
-
-  tensor_table<Precision, StateCount> table;
-  for (const piece_memory& piece : pieces) {
-    tensor_view<Precision, StateCount> view{};
-    auto* working =
-        reinterpret_cast<typename Precision::working*>(piece.starts[step_array::working]);
-    if constexpr (std::is_void_v<extra>) {
-      view.weights = {working};
-    } else {
-      view.weights = {working, reinterpret_cast<extra*>(piece.starts[step_array::master])};
-    }
-    view.gradient =
-        reinterpret_cast<const typename Precision::gradient*>(piece.starts[step_array::gradient]);
-    for (std::size_t k = 0; k != state_arrays<state, StateCount>; ++k) {
-      view.states.arrays[k] = reinterpret_cast<state*>(piece.starts[step_array::first_state + k]);
-    }
-    table.add({view, piece.factors, piece.origin}, piece.position.size());
-  }
-  return table;
-}
-
-template <class Device>
-concept cpu_device = requires(Device device) { device.active_isa(); };
-
-template <class Rule, class Precision, class Device>
-class typed_step final : public bound_step {
- public:
-  typed_step(const Rule& rule, const Device& device, const piece_list& pieces,
-             const step_site& site)
-      : rule_(rule),
-        device_(device.shared_by(site.ranks_in_process)),
-        table_(backend<Device>::place(device, table_of_pieces<Precision, Rule::state_count>(pieces),
-                                      site.memory)) {
-    if constexpr (cpu_device<Device>) {
-      // An ISA that cannot run is refused now, and not after the first backward pass.
-      static_cast<void>(device.active_isa());
-    }
-  }
-
-  void run(const step_context& context) const override {
-    backend<Device>::update(device_, rule_, context, table_);
-  }
-
- private:
-  const Rule& rule_;
-  Device device_;
-  typename backend<Device>::template placed_table<Precision, Rule::state_count> table_;
-};
-
-/// It returns a plain pointer because a `unique_ptr` would be compiled for each of dozens of types.
-template <class Rule, class Precision, class Device>
-bound_step* new_step(const Rule& rule, const Device& device, const piece_list& pieces,
-                     const step_site& site) {
-  using accumulated = typename Precision::template with_gradient<float>;
-  if constexpr (!std::is_same_v<Precision, accumulated>) {
-    if (site.accumulated) {
-      return new_step<Rule, accumulated>(rule, device, pieces, site);
-    }
-  }
-  if constexpr (!cpu_device<Device>) {
-    if (site.host_threads) {
-      return new_step<Rule, Precision>(rule, cpu<>{*site.host_threads}, pieces, site);
-    }
-  }
-  return new typed_step<Rule, Precision, Device>(rule, device, pieces, site);
-}
-
-/// It reaches the precision through two function pointers, so that it is compiled once for a rule.
-template <update_rule Rule, compute_device Device>
+/// It reaches the precision through function pointers, so that it is compiled once for a rule.
+template <optimizer_rule Rule, compute_device Device>
 class typed_rule final : public rule_ops {
  public:
   template <precision_policy Precision>
-  typed_rule(const Rule& rule, Precision /*policy*/, const layout& model, const Device& device)
+  typed_rule(const Rule& rule, Precision /*policy*/, const layout& model, std::size_t group,
+             const Device& device)
       : rule_(rule),
         device_(device),
         check_storage_([](const Rule& next) { check_moment_blocks<Precision>(next); }),
-        new_step_(new_step<Rule, precision_for_states<Precision, Rule::state_count>, Device>) {
+        new_step_(new_step<Rule, precision_for_states<Precision, Rule::state_count>, Device>),
+        new_matrix_ops_(
+            new_matrix_ops<Rule, precision_for_states<Precision, Rule::state_count>, Device>) {
     require_suitable_storage<Rule,
                              storage_for_states<typename Precision::state, Rule::state_count>>();
+    name = Rule::name;
+    bytes = parameter_bytes::of<Rule, Precision>();
+    has_trust_ratio = detail::has_trust_ratio<Rule>;
     for (const tensor_id tensor : model.tensors()) {
-      const tensor_spec& spec = model.tensor(tensor);
-      largest_factors_ = larger_of(largest_factors_, {spec.lr_factor, spec.decay_factor});
+      if (const tensor_spec& spec = model.tensor(tensor); spec.group == group) {
+        largest_factors_ = larger_of(largest_factors_, {spec.lr_factor, spec.decay_factor});
+      }
     }
-    set(rule);
+    check(rule);
   }
 
   [[nodiscard]] const Rule& get() const { return rule_; }
-  void set(const Rule& rule) {
+  void check(const Rule& rule) const {
     check_rule(rule, largest_factors_);
     check_storage_(rule);
+  }
+  void set(const Rule& rule) {
+    check(rule);
     rule_ = rule;
   }
 
   [[nodiscard]] double lr() const override { return rule_.lr; }
-  void set_lr(double lr) override {
-    Rule changed = rule_;
-    changed.lr = lr;
-    set(changed);
-  }
+  void check_lr(double lr) const override { check(with_lr(lr)); }
+  void set_lr(double lr) override { set(with_lr(lr)); }
 
   [[nodiscard]] rule_summary summary() const override {
     rule_summary summary{std::string{Rule::name}, Rule::state_count};
-    for_each_hyperparameter(rule_, [&](std::string_view name, double value) {
-      summary.hyperparameters.push_back({std::string{name}, value});
+    for_each_hyperparameter(rule_, [&](std::string_view field, double value) {
+      summary.hyperparameters.push_back({std::string{field}, value});
     });
     summary.own_fields = own_fields(rule_);
     return summary;
@@ -150,12 +83,39 @@ class typed_rule final : public rule_ops {
     return std::unique_ptr<bound_step>(new_step_(rule_, device_, pieces, site));
   }
 
+  [[nodiscard]] std::unique_ptr<matrix_ops> bind_matrices(const step_site& site) const override {
+    return std::unique_ptr<matrix_ops>(new_matrix_ops_(rule_, device_, site));
+  }
+
+  [[nodiscard]] double trust_ratio([[maybe_unused]] double weight_norm,
+                                   [[maybe_unused]] double direction_norm) const override {
+    if constexpr (detail::has_trust_ratio<Rule>) {
+      return rule_.trust_ratio(weight_norm, direction_norm);
+    } else {
+      return 1.0;
+    }
+  }
+
  private:
+  [[nodiscard]] Rule with_lr(double lr) const {
+    Rule changed = rule_;
+    changed.lr = lr;
+    return changed;
+  }
+
   Rule rule_;
   Device device_;
   tensor_factors largest_factors_{0.0, 0.0};
   void (*check_storage_)(const Rule&);
   bound_step* (*new_step_)(const Rule&, const Device&, const piece_list&, const step_site&);
+  matrix_ops* (*new_matrix_ops_)(const Rule&, const Device&, const step_site&);
 };
+
+/// Adds the rule of the next group.
+template <class Precision, class Rule, class Device>
+void add_rule(rule_set& rules, const Rule& rule, const layout& model, const Device& device) {
+  rules.add(std::unique_ptr<rule_ops>(
+      new typed_rule<Rule, Device>(rule, Precision{}, model, rules.size(), device)));
+}
 
 }  // namespace shardstep::detail
