@@ -14,11 +14,7 @@ add_library(shardstep_warnings INTERFACE)
 target_compile_options(shardstep_warnings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow>)
 
-if(SHARDSTEP_BUILD_EXAMPLES)
-  _shardstep_provide_components(failure eigen io)
-else()
-  _shardstep_provide_components(failure io)
-endif()
+_shardstep_provide_components(failure eigen io muon)
 if(failure)
   message(FATAL_ERROR "${failure}")
 endif()

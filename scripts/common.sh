@@ -45,7 +45,8 @@ require_packages() {
   if [[ -n ${SHARDSTEP_NO_APT:-} ]] || ! command -v dpkg-query >/dev/null; then
     return
   fi
-  local package missing=() wanted=(libxsimd-dev liburing-dev nlohmann-json3-dev libxxhash-dev "$@")
+  local package missing=()
+  local wanted=(libxsimd-dev liburing-dev nlohmann-json3-dev libxxhash-dev libeigen3-dev "$@")
   command -v "${CXX:-c++}" >/dev/null || wanted+=(g++)
   command -v cmake >/dev/null || wanted+=(cmake)
   command -v ninja >/dev/null || command -v make >/dev/null || wanted+=(ninja-build)

@@ -8,10 +8,15 @@
 
 namespace shardstep::detail {
 
-/// The bytes that `orthogonalizer` needs beside a matrix of this shape, however it is split.
+/// Each array in a workspace starts at a multiple of this. Libraries choose their kernels by the
+/// alignment of the operands, which would otherwise make the bits depend on addresses.
+inline constexpr std::size_t workspace_alignment = 256;
+
+/// The bytes that `orthogonalizer` needs beside a matrix of this shape, however it is split: two
+/// copies of the matrix, and four squares of its shorter side.
 constexpr std::size_t orthogonalizer_bytes(std::size_t rows, std::size_t columns) {
   const std::size_t n = std::min(rows, columns);
-  return sizeof(float) * ((2 * rows * columns) + (4 * n * n));
+  return (sizeof(float) * ((2 * rows * columns) + (4 * n * n))) + (6 * workspace_alignment);
 }
 
 /// In proportion to the multiplications of five steps of the Gram iteration.
