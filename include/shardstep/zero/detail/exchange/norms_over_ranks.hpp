@@ -29,7 +29,7 @@ inline std::vector<double> norms_over_ranks(const checked_queue& queue, const to
     for (std::size_t i = 0; i < share; ++i) {
       squared_norm sum;
       for (std::size_t rank = 0; rank < ranks.shards; ++rank) {
-        sum += parts[(rank * share) + i];
+        sum += (rank == ranks.rank ? mine : parts)[(rank * share) + i];
       }
       own[i] = sum.norm();
     }
