@@ -1,5 +1,6 @@
 # Runs the manual's snippets that no example has. scripts/check_docs.py keeps the manual equal to them.
-shardstep_add_test(docs_test SOURCES steps.cpp zero.cpp LIBRARIES shardstep_kernels shardstep::io)
+shardstep_add_test(docs_test SOURCES groups.cpp steps.cpp zero.cpp
+  LIBRARIES shardstep_kernels shardstep::io shardstep::muon)
 
 if(TARGET shardstep_cuda_stand_in AND SHARDSTEP_NCCL_HEADERS)
   target_sources(docs_test PRIVATE cuda.cpp)

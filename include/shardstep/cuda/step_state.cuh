@@ -125,6 +125,9 @@ void step(const cuda& device, const Rule& rule, cuda_step_state& state,
   detail::check_rule(rule, host_table_of(tensors).largest_factors);
   detail::check_moment_blocks<Precision>(rule);
   detail::check_non_negative("the step", "grad_scale", options.grad_scale);
+  if (options.report_norms) {
+    detail::fail("only a ZeRO step has report_norms; here, call grad_norm for each tensor");
+  }
   const detail::gpu_scope here = on_gpu_of(tensors);
   detail::resident_state* on_device = resident(state);
   detail::check_reachable(on_device);
