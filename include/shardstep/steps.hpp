@@ -14,6 +14,7 @@
 #include <shardstep/rules/sgd.hpp>
 #include <shardstep/steps/convert.hpp>
 #include <shardstep/steps/norm.hpp>
+#include <shardstep/steps/sparse_step.hpp>
 #include <shardstep/steps/step.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/storage/precision_id.hpp>

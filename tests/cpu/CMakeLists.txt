@@ -3,7 +3,7 @@ include(../support/hidden_test.cmake)
 # Every case that exercises ISA code, light enough for an emulator: no files, no child processes.
 add_library(shardstep_test_isa OBJECT
   update_bits_test.cpp norm_bits_test.cpp conversion_test.cpp page_edge_test.cpp
-  ../rules/pytorch_test.cpp ../storage/storage_bits_test.cpp)
+  ../rules/pytorch_test.cpp ../rules/rule_runs_test.cpp ../storage/storage_bits_test.cpp)
 target_link_libraries(shardstep_test_isa
   PUBLIC shardstep_test_calls shardstep_test_stored shardstep_test_support)
 target_compile_options(shardstep_test_isa PRIVATE -O1)

@@ -29,7 +29,7 @@ shardstep_add_test_library(shardstep_test_zero_bits OBJECT
 shardstep_add_test_library(shardstep_test_on_stand_in STATIC
   SOURCES on_stand_in.cpp optimizer.cpp LIBRARIES shardstep_test_gpu shardstep_cuda_stand_in)
 
-shardstep_add_test(cuda_kernel_test SOURCES calls.cpp kernel_runtime_test.cpp
+shardstep_add_test(cuda_kernel_test SOURCES calls.cpp kernel_runtime_test.cpp rule_bits_test.cpp
   LIBRARIES shardstep_test_kernel_bits shardstep_test_on_stand_in)
 shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp offload_test.cpp profiler_test.cpp zero_memory_test.cpp
           zero_streams_test.cpp

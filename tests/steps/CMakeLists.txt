@@ -1,2 +1,3 @@
 shardstep_add_test(steps_test
-  SOURCES bad_buffers_test.cpp list_test.cpp allocation_test.cpp LIBRARIES shardstep_test_calls)
+  SOURCES bad_buffers_test.cpp list_test.cpp allocation_test.cpp sgd_lamb_test.cpp sparse_test.cpp
+  LIBRARIES shardstep_test_calls)

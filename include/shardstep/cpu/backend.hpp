@@ -20,8 +20,10 @@
 #include <shardstep/cpu/kernel_declarations.hpp>
 #include <shardstep/cpu/parallel.hpp>
 #include <shardstep/cpu/prefetch_tuner.hpp>
+#include <shardstep/cpu/row_updater.hpp>
 #include <shardstep/rules/rule.hpp>
 #include <shardstep/steps/device.hpp>
+#include <shardstep/steps/row_listing.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/steps/trust_ratio.hpp>
@@ -82,6 +84,26 @@ struct backend<cpu<Isa>> {
                      const tensor_table<Precision, Rule::state_count>& table, part share) {
     const default_float_environment mode;
     update_part(update_kernel_for<Rule, Precision>(device), rule, context, table, share);
+  }
+
+  /// The elements, where the host can read them.
+  template <class T>
+  static std::span<const T> on_host(const device_type& /*device*/, std::span<const T> elements) {
+    return elements;
+  }
+
+  template <class Rule, class Precision>
+  static void update_rows(const device_type& device, const Rule& rule, const step_context& context,
+                          const sparse_view<Precision, Rule::state_count>& tensor,
+                          const row_listing& listing) {
+    const row_updater<Rule, Precision> updater{
+        update_kernel_for<Rule, typename Precision::template with_gradient<float>>(device),
+        average_kernel_for<typename Precision::gradient, float>(device), tensor, listing};
+    const std::size_t size = listing.sorted().size() * tensor.width;
+    in_parallel(device, size, [&](part share) {
+      const index_range mine = share.of(size);
+      updater.run(rule, context, {mine.begin / tensor.width, mine.end / tensor.width});
+    });
   }
 
   /// Adds the norms of each of the table's entries to its place in `norms`.
@@ -151,8 +173,7 @@ struct backend<cpu<Isa>> {
   template <class From, class To>
   static void average(const device_type& device, const stacked_arrays<From>& from, std::span<To> to,
                       bool accumulate) {
-    const auto kernel =
-        pick(device, []<class I>(I /*isa*/) { return &transfer_kernels<I, From, To>::average; });
+    const auto kernel = average_kernel_for<From, To>(device);
     in_parallel(device, to.size(),
                 [&](part share) { kernel(from, to.data(), accumulate, share.of(to.size())); });
   }
@@ -230,6 +251,11 @@ struct backend<cpu<Isa>> {
   template <class Rule, class Precision>
   static auto update_kernel_for(const device_type& device) {
     return pick(device, []<class I>(I /*isa*/) { return &update_kernel<I, Rule, Precision>; });
+  }
+
+  template <class From, class To>
+  static auto average_kernel_for(const device_type& device) {
+    return pick(device, []<class I>(I /*isa*/) { return &transfer_kernels<I, From, To>::average; });
   }
 
   template <class T>

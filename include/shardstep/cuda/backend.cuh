@@ -3,7 +3,6 @@
 // The GPU's backend, which launches the kernels of steps, norms and conversions.
 
 #include <cstddef>
-#include <memory>
 #include <memory_resource>
 #include <span>
 #include <vector>
@@ -16,9 +15,11 @@
 #include <shardstep/cuda/measure_kernel.cuh>
 #include <shardstep/cuda/memory.cuh>
 #include <shardstep/cuda/norm_kernel.cuh>
+#include <shardstep/cuda/row_kernel.cuh>
 #include <shardstep/cuda/transfer_kernels.cuh>
 #include <shardstep/cuda/update_kernel.cuh>
 #include <shardstep/steps/device.hpp>
+#include <shardstep/steps/row_listing.hpp>
 #include <shardstep/steps/step_context.hpp>
 #include <shardstep/steps/tensor_list.hpp>
 #include <shardstep/steps/trust_ratio.hpp>
@@ -26,25 +27,11 @@
 namespace shardstep::detail {
 
 /// Calls `launch(totals)` with as many zeroed sums in scratch memory as `results` has, and waits
-/// for them. The memory is from the stream's pool, unless the GPU has no pools, as some virtual
-/// ones do not.
+/// for them.
 template <class Launch>
 void wait_for_sums(cudaStream_t stream, std::span<exact_sum> results, Launch launch) {
-  void* scratch = nullptr;
-  const cudaError_t pooled = cudaMallocAsync(&scratch, results.size_bytes(), stream);
-  if (pooled == cudaErrorNotSupported) {
-    static_cast<void>(cudaGetLastError());
-    check_cuda(cudaMalloc(&scratch, results.size_bytes()), "cudaMalloc");
-  } else {
-    check_cuda(pooled, "cudaMallocAsync");
-  }
-  const auto release = [=](exact_sum* memory) {
-    check_cuda_release(pooled == cudaSuccess ? cudaFreeAsync(memory, stream) : cudaFree(memory),
-                       "freeing the norm's memory");
-  };
-  const std::unique_ptr<exact_sum, decltype(release)> totals(static_cast<exact_sum*>(scratch),
-                                                             release);
-  check_cuda(cudaMemsetAsync(scratch, 0, results.size_bytes(), stream), "cudaMemsetAsync");
+  const auto totals = scratch_array<exact_sum>(stream, results.size());
+  check_cuda(cudaMemsetAsync(totals.get(), 0, results.size_bytes(), stream), "cudaMemsetAsync");
   launch(totals.get());
   copy_now(stream, totals.get(), results.data(), results.size());
 }
@@ -57,7 +44,7 @@ squared_norm wait_for_sum_squares(cudaStream_t stream, const Tensors& tensors) {
   return squared_norm(sum);
 }
 
-/// Whatever gives no norm and writes no table only queues work.
+/// Whatever gives no norm, writes no table and lists no rows only queues work.
 template <>
 struct backend<cuda> {
   using device_type = cuda;
@@ -97,6 +84,23 @@ struct backend<cuda> {
   static void update(const cuda& /*device*/, const Rule& /*rule*/, const step_context& /*context*/,
                      const tensor_table<Precision, StateCount>& /*table*/, Part... /*share*/) {
     static_assert(!update_rule<Rule>, "shardstep: put the list in a cuda_tensor_list first");
+  }
+
+  /// A copy of elements that are in any kind of memory. It waits for the stream.
+  template <class T>
+  static std::vector<T> on_host(const cuda& device, std::span<const T> elements) {
+    std::vector<T> copy(elements.size());
+    copy_now(device.stream, elements.data(), copy.data(), copy.size());
+    return copy;
+  }
+
+  template <class Rule, class Precision>
+  static void update_rows(const cuda& device, const Rule& rule, const step_context& context,
+                          const sparse_view<Precision, Rule::state_count>& tensor,
+                          const row_listing& listing) {
+    check_reachable(tensor.from(0, nullptr));
+    check_reachable(tensor.values);
+    launch_row_update(device.stream, rule, context, tensor, listing);
   }
 
   template <class Rule, class Precision>

@@ -3,6 +3,7 @@
 // Memory resources for device and pinned memory, and copies between them.
 
 #include <cstddef>
+#include <memory>
 #include <memory_resource>
 #include <mutex>
 #include <set>
@@ -106,6 +107,25 @@ template <class T>
 void copy_now(cudaStream_t stream, const T* from, T* to, std::size_t count) {
   copy_async(stream, from, to, count);
   check_cuda(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+}
+
+/// Device memory for the work that is queued on `stream` while the result lives. It is from the
+/// stream's pool, unless the GPU has no pools, as some virtual ones do not.
+template <class T>
+auto scratch_array(cudaStream_t stream, std::size_t count) {
+  void* scratch = nullptr;
+  const cudaError_t pooled = cudaMallocAsync(&scratch, count * sizeof(T), stream);
+  if (pooled == cudaErrorNotSupported) {
+    static_cast<void>(cudaGetLastError());
+    check_cuda(cudaMalloc(&scratch, count * sizeof(T)), "cudaMalloc");
+  } else {
+    check_cuda(pooled, "cudaMallocAsync");
+  }
+  const auto release = [=](T* memory) {
+    check_cuda_release(pooled == cudaSuccess ? cudaFreeAsync(memory, stream) : cudaFree(memory),
+                       "freeing scratch memory");
+  };
+  return std::unique_ptr<T, decltype(release)>(static_cast<T*>(scratch), release);
 }
 
 }  // namespace detail

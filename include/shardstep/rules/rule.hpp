@@ -118,6 +118,12 @@ inline void check_fraction(std::string_view owner, std::string_view name, double
   }
 }
 
+inline void check_beta(std::string_view owner, std::string_view name, double value) {
+  if (!is_finite_float(value) || value < 0.0 || value >= 1.0) {
+    fail(owner, " has ", name, " = ", value, "; it must be in [0, 1)");
+  }
+}
+
 inline void check_factors(std::string_view owner, tensor_factors factors) {
   check_non_negative(owner, "lr_factor", factors.lr_factor);
   check_non_negative(owner, "decay_factor", factors.decay_factor);
@@ -127,11 +133,7 @@ inline void check_factors(std::string_view owner, tensor_factors factors) {
 template <optimizer_rule Rule>
 void check_rule(const Rule& rule) {
   for_each_hyperparameter(rule, [](std::string_view name, double value) {
-    if (!name.starts_with("beta")) {
-      check_non_negative(Rule::name, name, value);
-    } else if (!is_finite_float(value) || value < 0.0 || value >= 1.0) {
-      fail(Rule::name, " has ", name, " = ", value, "; it must be in [0, 1)");
-    }
+    (name.starts_with("beta") ? check_beta : check_non_negative)(Rule::name, name, value);
   });
   if constexpr (requires { rule.validate(); }) {
     rule.validate();

@@ -28,6 +28,13 @@ struct named_buffer {
   }
 };
 
+inline void check_disjoint(const named_buffer& a, const named_buffer& b) {
+  if (const auto shared = a.addresses.clipped_to(b.addresses); !shared.empty()) {
+    fail(a.name, " and ", b.name, " overlap by ", shared.size(),
+         " bytes; give each its own memory");
+  }
+}
+
 /// Checks that the buffers have one length and share no byte.
 inline void check_buffers(std::span<const named_buffer> buffers) {
   for (std::size_t i = 1; i < buffers.size(); ++i) {
@@ -37,10 +44,7 @@ inline void check_buffers(std::span<const named_buffer> buffers) {
            buffer.size, " in ", buffer.name, "; pass buffers of one length");
     }
     for (const named_buffer& earlier : buffers.first(i)) {
-      if (const auto shared = buffer.addresses.clipped_to(earlier.addresses); !shared.empty()) {
-        fail(earlier.name, " and ", buffer.name, " overlap by ", shared.size(),
-             " bytes; give each its own memory");
-      }
+      check_disjoint(earlier, buffer);
     }
   }
 }
@@ -77,18 +81,22 @@ class checked_buffers {
     buffers_[count_++] = named_buffer::of(name, span);
   }
 
-  /// Checks that there are as many blocks as the weights need, and then records them with the
-  /// weights' length, so that the comparison of lengths passes.
+  /// A buffer that has a length of its own is recorded with the weights' length, so that the
+  /// comparison of lengths passes.
+  void add(std::string_view /*name*/, named_buffer buffer) {
+    buffer.size = buffers_[0].size;
+    buffers_[count_++] = buffer;
+  }
+
   template <std::size_t Extent>
-  void add(std::string_view /*name*/, std::span<moment_block, Extent> blocks) {
+  void add(std::string_view name, std::span<moment_block, Extent> blocks) {
     const named_buffer& weights = buffers_[0];
     if (blocks.size() != moment_block::count_for(weights.size)) {
       fail("lengths differ: ", weights.size, " elements in ", weights.name, " need ",
            moment_block::count_for(weights.size), " moment blocks, not ", blocks.size(),
            "; use moment_block::count_for");
     }
-    buffers_[count_] = named_buffer::of("the moment blocks", blocks);
-    buffers_[count_++].size = weights.size;
+    add(name, named_buffer::of("the moment blocks", blocks));
   }
 
   std::array<named_buffer, StateCount + 3> buffers_;

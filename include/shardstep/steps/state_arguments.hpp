@@ -70,9 +70,10 @@ void explain_states() {
   if constexpr (!storage_suits<Storage, Rule>) {
     require_suitable_storage<Rule, Storage>();
   } else if constexpr (sizeof...(States) != state_arrays<Storage, Rule::state_count>) {
-    static_assert(sizeof...(States) == state_arrays<Storage, Rule::state_count>,
-                  "shardstep: wrong number of states: Adam takes two, Lion and Adagrad one, and a "
-                  "span of moment_block holds both of Adam's");
+    static_assert(
+        sizeof...(States) == state_arrays<Storage, Rule::state_count>,
+        "shardstep: wrong number of states: Adam and LAMB take two, plain SGD none, and the "
+        "others one; a span of moment_block holds two");
   } else if constexpr (!(state_argument<States> && ...)) {
     static_assert((state_argument<States> && ...),
                   "shardstep: pass each state as a writable std::span of float or bf16");

@@ -7,6 +7,7 @@
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/core/element.hpp>
 #include <shardstep/rules/rule.hpp>
+#include <shardstep/rules/sparse_adam.hpp>
 #include <shardstep/steps/buffer_checks.hpp>
 #include <shardstep/steps/device.hpp>
 #include <shardstep/steps/state_arguments.hpp>
@@ -104,6 +105,9 @@ void step(const Device& /*device*/, const Rule& /*rule*/, const step_context& /*
   } else if constexpr (detail::is_matrix_rule<Rule>) {
     static_assert(!detail::is_matrix_rule<Rule>,
                   "shardstep: muon needs <shardstep/muon.hpp>, and the shape of its matrix");
+  } else if constexpr (std::same_as<Rule, sparse_adam>) {
+    static_assert(!std::same_as<Rule, sparse_adam>,
+                  "shardstep: sparse_adam takes a sparse_gradient; for a dense one use adam");
   } else if constexpr (!update_rule<Rule>) {
     static_assert(update_rule<Rule>, "shardstep: pass a rule second, such as adamw{}");
   } else if constexpr (!detail::weights_argument<Weights>) {
