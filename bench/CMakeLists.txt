@@ -2,6 +2,7 @@ option(SHARDSTEP_BENCH_DRIVER "Link step_benchmark, which needs Google Benchmark
 
 add_library(bench_workloads STATIC floor.cpp scenario.cpp summary.cpp trial.cpp)
 target_link_libraries(bench_workloads PUBLIC shardstep_step_kernels shardstep_warnings)
+set_property(TARGET bench_workloads PROPERTY POSITION_INDEPENDENT_CODE ON)  # for peer_bridge
 
 # The floor's loops, once for each vector width. As for the kernels, the build type has no say.
 function(add_floor_loops bytes)
@@ -9,6 +10,7 @@ function(add_floor_loops bytes)
   target_compile_definitions(bench_floor_${bytes} PRIVATE FLOOR_VECTOR_BYTES=${bytes})
   target_compile_options(bench_floor_${bytes} PRIVATE -O2 ${ARGN})
   target_link_libraries(bench_floor_${bytes} PRIVATE shardstep::shardstep shardstep_warnings)
+  set_property(TARGET bench_floor_${bytes} PROPERTY POSITION_INDEPENDENT_CODE ON)
   target_sources(bench_workloads PRIVATE $<TARGET_OBJECTS:bench_floor_${bytes}>)
 endfunction()
 add_floor_loops(16)
@@ -24,8 +26,8 @@ if(SHARDSTEP_BENCH_DRIVER)
 endif()
 
 # What peers/compare.py loads.
-add_library(peer_bridge MODULE peers/bridge.cpp)
-target_link_libraries(peer_bridge PRIVATE shardstep_step_kernels shardstep_warnings)
+add_library(peer_bridge MODULE peers/bridge.cpp peers/rules_bridge.cpp)
+target_link_libraries(peer_bridge PRIVATE bench_workloads)
 set_target_properties(peer_bridge PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 

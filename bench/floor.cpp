@@ -81,6 +81,12 @@ std::vector<contender> race(std::vector<contender> field, std::size_t places) {
 
 }  // namespace
 
+contender fastest_read(const std::byte* array, std::size_t size, int threads) {
+  const std::vector<loop_tricks> tricks{{},        {.stretches = 2}, {.stretches = 4}, {1, 1024},
+                                        {1, 2048}, {2, 2048},        {1, 1024, 4}};
+  return race(entrants(&loop_set::read, {.gradient = array}, size, threads, tricks), 1)[0];
+}
+
 std::vector<contender> fastest_floors(const raw_arrays& arrays, std::size_t size, int threads,
                                       bool norm_first) {
   std::vector<loop_tricks> tricks{{}, {.stretches = 2}, {1, 128}, {1, 512}, {2, 256}, {2, 512}};
@@ -93,9 +99,7 @@ std::vector<contender> fastest_floors(const raw_arrays& arrays, std::size_t size
   std::vector<contender> floors =
       race(entrants(&loop_set::update, arrays, size, threads, tricks), 2);
   if (norm_first) {
-    tricks = {{},        {.stretches = 2}, {.stretches = 4}, {1, 1024},
-              {1, 2048}, {2, 2048},        {1, 1024, 4}};
-    const contender read = race(entrants(&loop_set::read, arrays, size, threads, tricks), 1)[0];
+    const contender read = fastest_read(arrays.gradient, size, threads);
     for (contender& each : floors) {
       each.name = read.name + ", then " + each.name;
       each.run = [first = read.run, second = each.run] {

@@ -141,6 +141,9 @@ floor_loop update_loop_for(const raw_arrays& arrays, bool streaming) {
 
 template <int Level>
 floor_loop update_loop_at(const raw_arrays& arrays, bool streaming) {
+  if (arrays.updated[1] == nullptr) {
+    return update_loop_for<1, Level>(arrays, streaming);
+  }
   return arrays.updated[2] != nullptr ? update_loop_for<3, Level>(arrays, streaming)
                                       : update_loop_for<2, Level>(arrays, streaming);
 }

@@ -1,10 +1,12 @@
-// Instantiates every kernel of the 16-byte precisions, and one or two for each other storage, for
-// check_ptx.py. The program is linked and never run.
+// Instantiates every kernel of Adam, Lion and Adagrad in the 16-byte precisions, and one or two for
+// each other rule and storage, for check_ptx.py. The program is linked and never run.
 
 #include <shardstep/cuda/step_state.cuh>
 #include <shardstep/rules/adagrad.hpp>
 #include <shardstep/rules/adam.hpp>
+#include <shardstep/rules/lamb.hpp>
 #include <shardstep/rules/lion.hpp>
+#include <shardstep/rules/sgd.hpp>
 
 namespace shardstep::detail {
 namespace {
@@ -47,6 +49,13 @@ void instantiate_lean() {
                           many_tensors<entry<Rule, Precision>>, host_schedule>>();
 }
 
+/// The first of LAMB's two passes.
+template <class Precision>
+void instantiate_measure() {
+  instantiate<
+      norm_body<narrowest_measured<Precision>, one_tensor<measured_values<lamb, Precision>>>>();
+}
+
 template <class From, class... To>
 void instantiate_from() {
   instantiate<norm_body<From, one_tensor<const From*>>>();
@@ -72,6 +81,14 @@ int main() {
   detail::instantiate_lean<adamw, precision::policy<float, float, moment_block>>();
   detail::instantiate_lean<lion, precision::compact>();
   detail::instantiate_lean<adagrad, precision::policy<fp16, fp16, bf16>>();
+  detail::instantiate_lean<sgd, precision::mixed_bf16>();
+  detail::instantiate_lean<momentum_sgd, precision::fp32>();
+  detail::instantiate_lean<lamb, precision::mixed_bf16>();
+  detail::instantiate_measure<precision::fp32>();
+  detail::instantiate_measure<precision::compact>();
+  detail::instantiate<
+      detail::elementwise_body<detail::ema_elements<split_weights<std::int16_t>>>>();
+  detail::instantiate<detail::elementwise_body<detail::sum_row_elements<bf16>>>();
   detail::instantiate_elements<float, bf16, fp16>();
   detail::instantiate<detail::decide_body>();
 }

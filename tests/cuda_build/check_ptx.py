@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-STATE_COUNTS = {"adam": 2, "adamw": 2, "lion": 1, "adagrad": 1}
+IN_EVERY_WIDE_PRECISION = {"adam": 2, "adamw": 2, "lion": 1, "adagrad": 1}
+STATE_COUNTS = IN_EVERY_WIDE_PRECISION | {"sgd": 0, "momentum_sgd": 1, "lamb": 2}
 WEIGHTS_READ = {
     "float": ["float"],
     "bf16": ["bf16"],
@@ -49,7 +50,9 @@ def kernels_in(ptx: str) -> dict[str, list[Instruction]]:
 
 def update_of(name: str) -> tuple[str, str, str, str] | None:
     """The rule, and the storages of the weights, the gradient and the states."""
-    found = re.search(r"update_body<(\w+),policy<(\w+(?:<\w+>)?),(\w+),(\w+)>", name)
+    found = re.search(
+        r"(?:update_body|measured_values)<(\w+),policy<(\w+(?:<\w+>)?),(\w+),(\w+)>", name
+    )
     return (found[1], found[2], found[3], found[4]) if found else None
 
 
@@ -60,12 +63,18 @@ def arrays_of(name: str) -> tuple[list[str], list[str]] | None:
         rule, weights, gradient, state = update
         states = [] if state == "moment_block" else [state] * STATE_COUNTS[rule]
         read = WEIGHTS_READ[weights]
+        if "measured_values" in name:
+            return [*read, *states, gradient], []
         written_only = ["half"] if weights.startswith("master_weights") else []
         return [*read, *states, gradient], [*read, *states, *written_only]
     if found := re.search(rf"norm_body<({ELEMENT}),", name):
         return [found[1]], []
     if found := re.search(rf"(?:convert|average)_elements<({ELEMENT}),({ELEMENT})>", name):
         return [found[1]], [found[2]]
+    if found := re.search(r"ema_elements<(\w+(?:<\w+>)?)>", name):
+        return [*WEIGHTS_READ[found[1]], "float"], ["float"]
+    if found := re.search(rf"sum_row_elements<({ELEMENT})>", name):
+        return [found[1]], ["float"]
     return None
 
 
@@ -105,7 +114,7 @@ def check(file: Path) -> bool:
     updates = {update_of(name) for name in kernels}
     faults += [
         f"there is no kernel for {rule} on {weights}"
-        for rule in STATE_COUNTS
+        for rule in IN_EVERY_WIDE_PRECISION
         for weights, gradient in WIDE_PRECISIONS.items()
         if (rule, weights, gradient, "float") not in updates
     ]

@@ -122,8 +122,13 @@ auto scratch_array(cudaStream_t stream, std::size_t count) {
     check_cuda(pooled, "cudaMallocAsync");
   }
   const auto release = [=](T* memory) {
-    check_cuda_release(pooled == cudaSuccess ? cudaFreeAsync(memory, stream) : cudaFree(memory),
-                       "freeing scratch memory");
+    if (pooled == cudaSuccess) {
+      check_cuda_release(cudaFreeAsync(memory, stream), "cudaFreeAsync");
+    } else {
+      // cudaFree does not promise to wait for the work that uses the memory.
+      check_cuda_release(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+      check_cuda_release(cudaFree(memory), "cudaFree");
+    }
   };
   return std::unique_ptr<T, decltype(release)>(static_cast<T*>(scratch), release);
 }
