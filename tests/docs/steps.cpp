@@ -117,6 +117,23 @@ TEST_CASE("steps.md: a step on a list") {
   check_tensor(bias, expected_bias);
 }
 
+TEST_CASE("steps.md: a step on some rows") {
+  constexpr std::size_t width = 2;
+  const ss::cpu<> device;
+  const std::int64_t t = 1;
+  std::vector<float> w(4 * width);
+  std::vector<float> s(w.size());
+  const std::vector tokens{3, 1, 3};
+  const std::vector<float> g{1, 2, 3, 4, 5, -6};
+
+  // `g` has a row of `width` values for each token.
+  const ss::sparse_gradient gradient{std::span{tokens}, std::span{g}, width};
+  ss::step(device, ss::adagrad{.lr = 0.5}, {.step = t}, std::span{w}, gradient, std::span{s});
+
+  CHECK(w == std::vector<float>{0, 0, -0.5, -0.5, 0, 0, -0.5, 0.5});
+  CHECK(s == std::vector<float>{0, 0, 9, 16, 0, 0, 36, 16});
+}
+
 TEST_CASE("precisions.md: each lean precision keeps the bits that the manual says") {
   constexpr std::size_t size = 1000;
   const ss::cpu<> device;

@@ -170,3 +170,23 @@ TEST_CASE("a strided vector is refused however it is reshaped") {
   CHECK(std::get<0>(ss::spans_of(m.col(1).reshaped(1, 4))).data() == &m(0, 1));
   CHECK(std::get<0>(ss::spans_of(m.reshaped(2, 8))).size() == 16);
 }
+
+TEST_CASE("SGD and LAMB step Eigen matrices, with as many states as each has") {
+  const by_columns before = random_matrix(1, 7, 5);
+  const by_columns g = random_matrix(2, 7, 5);
+  by_columns w = before;
+  by_columns m = by_columns::Zero(7, 5);
+  by_columns v = m;
+  by_columns direction = g;
+  SECTION("sgd") { ss::step(device, ss::sgd{.lr = 0.5}, {.step = 1}, w, g); }
+  SECTION("momentum_sgd") {
+    ss::step(device, ss::momentum_sgd{.lr = 0.5, .nesterov = true}, {.step = 1}, w, g, m);
+    direction *= 1.9F;
+  }
+  SECTION("lamb") {
+    ss::step(device, ss::lamb{.lr = 0.5, .eps = 0.25}, {.step = 1}, w, g, m, v);
+    direction = g.array() / (g.array().abs() + 0.25F);
+    direction *= before.norm() / direction.norm();
+  }
+  CHECK(((w - before + 0.5F * direction).array().abs() < 1e-6F).all());
+}

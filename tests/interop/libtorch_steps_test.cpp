@@ -4,6 +4,7 @@
 
 #include <torch/optim/adagrad.h>
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
 
 #include "interop/libtorch_support.hpp"
 
@@ -63,6 +64,33 @@ TEST_CASE("Adagrad follows libtorch's, and Lion its paper") {
         m[i] = 0.5 * m[i] + 0.5 * theirs[i].grad();
         theirs[i].sub_(0.125 * (m[i].sign() + 0.25 * theirs[i]));
       }
+    }
+  }
+  CHECK(test::differences(ours, theirs, 3e-6) == 0);
+}
+
+TEST_CASE("SGD follows libtorch's, and LAMB takes each parameter's own norms") {
+  const test::tensors ours = test::make_parameters();
+  const test::tensors theirs = test::make_parameters();
+  const auto train_both = [&](torch::optim::Optimizer&& fused, torch::optim::SGDOptions options) {
+    torch::optim::SGD plain(theirs, options);
+    test::train(fused, ours, 1, 5);
+    test::train(plain, theirs, 1, 5);
+  };
+  const auto options = torch::optim::SGDOptions(0.1).weight_decay(0.2);
+  SECTION("SGD") { train_both(ss::torch_optimizer(ours, ss::sgd{0.1, 0.2}), options); }
+  SECTION("SGD with momentum") {
+    train_both(ss::torch_optimizer(ours, ss::momentum_sgd{0.1, 0.8, 0.3, 0.2}),
+               torch::optim::SGDOptions(options).momentum(0.8).dampening(0.3));
+  }
+  SECTION("LAMB") {
+    ss::torch_optimizer fused(ours, ss::lamb{.lr = 0.1, .eps = 0.25});
+    test::train(fused, ours, 1, 1);
+    const torch::NoGradGuard no_grad;
+    test::set_gradients(theirs, 1);
+    for (const at::Tensor& w : theirs) {
+      const at::Tensor u = (w.grad() / (w.grad().abs() + 0.25)).to(at::kDouble);
+      w.sub_(0.1 * w.to(at::kDouble).norm() / u.norm() * u);
     }
   }
   CHECK(test::differences(ours, theirs, 3e-6) == 0);

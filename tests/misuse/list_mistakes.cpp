@@ -21,4 +21,6 @@ void mistakes(std::span<float> f, std::span<double> doubles, std::span<ss::bf16>
   list.add(ss::master_weights{half, f}, half, f, f);
   // error: pass
   ss::step(ss::cpu<>{}, ss::lion{}, {.step = 1}, list);
+  // error: lamb needs the norms of whole tensors
+  ss::step(ss::cpu<>{}, ss::lamb{}, {.step = 1}, ss::tensor_list<ss::lamb>{}, ss::part{});
 }

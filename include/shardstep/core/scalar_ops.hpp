@@ -16,6 +16,7 @@ namespace shardstep::detail {
 /// gives each ISA's instantiations their own symbols, which the linker then cannot mix up.
 template <class Owner>
 struct scalar_ops {
+  using one = scalar_ops;
   using native = float;
   using mask = bool;
   using integers = registers<std::uint32_t>;

@@ -77,14 +77,6 @@ SHARDSTEP_INLINE block_sum sum_block(const T* block) {
   return {add_squares<Lane, true>(block, power_of_two(shift)), shift};
 }
 
-/// As `sum_block`, for the `size` < block_size elements that end a tensor.
-template <class Lane, element_type T>
-SHARDSTEP_INLINE block_sum sum_short_block(const T* elements, std::size_t size) {
-  T block[block_size] = {};
-  __builtin_memcpy(block, elements, size * sizeof(T));
-  return sum_block<Lane>(block);
-}
-
 /// A fixed-point number wide enough to add block sums without rounding. Digits are base 2^32 but
 /// 64 bits wide, so 2^32 blocks can be added before any carry is needed.
 struct exact_sum {

@@ -58,6 +58,10 @@ struct lane_choice<Isa, true> {
 template <class Isa, bool Paired>
 using lane_for = typename lane_choice<Isa, Paired>::type;
 
+/// The ISA's lane in one register, for arithmetic whose coefficients take most of the others.
+template <class Isa>
+using single_lane = lanes<typename decltype(ops_of(Isa{}))::one>;
+
 /// Calls `body.operator()<Lane>(i)` over the range: by vectors, then by single elements.
 template <class Isa, class Body>
 SHARDSTEP_DETAIL_CPU_INLINE void for_each_lane(std::size_t begin, std::size_t end, Body body) {
@@ -225,10 +229,29 @@ SHARDSTEP_INLINE void update_blocks(const Task& task) {
                                                                              end - whole);
 }
 
-/// It is out of line because it is long, and would be compiled again for every precision.
-template <class Isa>
-[[gnu::noinline, gnu::flatten]] void add_block(const float* block, exact_sum& total) {
+/// It is out of line because it is long, and would be compiled again for every caller.
+template <class Isa, class T>
+[[gnu::noinline, gnu::flatten]] void add_block(const T* block, exact_sum& total) {
   total.add(sum_block<vector_lane<Isa>>(block));
+}
+
+/// For the `size` < block_size elements that end a tensor.
+template <class Isa, class T>
+SHARDSTEP_DETAIL_CPU_INLINE void add_short_block(const T* elements, std::size_t size,
+                                                 exact_sum& total) {
+  T block[block_size] = {};
+  __builtin_memcpy(block, elements, size * sizeof(T));
+  add_block<Isa>(block, total);
+}
+
+/// Only a vector loop is short enough to gain by saving the call.
+template <class Isa, class T>
+SHARDSTEP_DETAIL_CPU_INLINE void add_block_in_loop(const T* block, exact_sum& total) {
+  if constexpr (vector_lane<Isa>::width > 1) {
+    total.add(sum_block<vector_lane<Isa>>(block));
+  } else {
+    add_block<Isa>(block, total);
+  }
 }
 
 inline namespace list_this_rule_and_precision_in_shardstep_add_kernels {
@@ -251,7 +274,7 @@ void update_kernel(const update_task<Rule, Precision>& task) {
 template <class Isa, class Rule, class Precision>
 void measure_kernel(const update_task<Rule, Precision>& task, exact_sum& weights,
                     exact_sum& direction) {
-  using lane = vector_lane<Isa>;
+  using lane = single_lane<Isa>;
   const update_task<Rule, Precision> local = task;
   const std::size_t end = local.range.end;
   const std::size_t distance = local.ahead.bytes / sizeof(float);
@@ -312,14 +335,13 @@ SHARDSTEP_DETAIL_CPU_INLINE void for_each_block(std::size_t begin, std::size_t e
 
 template <class Isa, class T>
 void norm_kernel(const T* elements, std::size_t size, prefetch ahead, exact_sum& total) {
-  using lane = vector_lane<Isa>;
   const std::size_t whole = size - size % block_size;
   for_each_block<4>(0, whole, [&](std::size_t i) {
     prefetch_block(elements, i, size, ahead);
-    total.add(sum_block<lane>(elements + i));
+    add_block_in_loop<Isa>(elements + i, total);
   });
   if (whole < size) {
-    total.add(sum_short_block<lane>(elements + whole, size - whole));
+    add_short_block<Isa>(elements + whole, size - whole, total);
   }
 }
 
@@ -367,7 +389,7 @@ void transfer_kernels<Isa, From, To>::average_with_norm(const average_task<From,
       average_into<summed, at_once>(block + k, local.from, i + k,
                                     local.accumulate ? local.to : nullptr);
     }
-    total.add(sum_block<lane>(block));
+    add_block_in_loop<Isa>(block, total);
     if constexpr (lane::can_stream) {
       if (streaming) {
         lane::stream_bytes(local.to + i, staged, sizeof staged);
@@ -381,7 +403,7 @@ void transfer_kernels<Isa, From, To>::average_with_norm(const average_task<From,
     for (std::size_t k = whole; k < range.end; ++k) {
       average_lanes<scalar_lane<Isa>>(local.from, local.to, local.accumulate, k);
     }
-    total.add(sum_short_block<lane>(local.to + whole, range.end - whole));
+    add_short_block<Isa>(local.to + whole, range.end - whole, total);
   }
 }
 
