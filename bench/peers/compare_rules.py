@@ -41,7 +41,9 @@ class RuleCall(ctypes.Structure):
 def fill(updated: Tensors) -> None:
     """Gives the weights and the states the same plausible values each time."""
     values = torch.randn(MEBI, generator=torch.Generator().manual_seed(0))
-    for array, period in zip(updated, (values, 1e-3 * values.abs(), 1e-6 * values**2), strict=False):
+    for array, period in zip(
+        updated, (values, 1e-3 * values.abs(), 1e-6 * values**2), strict=False
+    ):
         for part in array.split(MEBI):
             part.copy_(period[: len(part)])
 
@@ -147,7 +149,9 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    bench = Bench(arguments.bridge, arguments.parameters * MEBI, arguments.threads, arguments.rounds)
+    bench = Bench(
+        arguments.bridge, arguments.parameters * MEBI, arguments.threads, arguments.rounds
+    )
     require_one_thread_pool()
 
     rows = [row for rule in DENSE_RULES for row in bench.dense(rule)] + bench.sparse()

@@ -18,7 +18,7 @@ else()
 endif()
 
 foreach(kind gcc clang)
-  foreach(mistakes step list)
+  foreach(mistakes step list rule)
     add_compiler_test(${mistakes}.${kind} "${${kind}}" expect_errors.cmake
       "-DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/${mistakes}_mistakes.cpp")
   endforeach()

@@ -49,19 +49,6 @@ void mistakes(std::span<float> f, std::span<const float> constant, std::span<dou
   // error: moment_block is for Adam
   ss::step(device, ss::lion{}, first, f, f, blocks);
 
-  // error: wrong number of states
-  ss::step(device, ss::sgd{}, first, f, f, f);
-  // error: moment_block is for Adam
-  ss::step(device, ss::momentum_sgd{}, first, f, f, blocks);
-
-  const ss::sparse_gradient sparse{std::span<int>{}, f, 4};
-  // error: sparse_adam takes a sparse_gradient
-  ss::step(device, ss::sparse_adam{}, first, f, f, f, f);
-  // error: step a sparse_gradient with sparse_adam, adagrad or sgd
-  ss::step(device, ss::adam{}, first, f, sparse, f, f);
-  // error: wrong number of states
-  ss::step(device, ss::sparse_adam{}, first, f, sparse, f);
-
   // error: pass a std::span of float, bf16 or fp16, or a tensor_list
   static_cast<void>(ss::grad_norm(device, vector));
 
