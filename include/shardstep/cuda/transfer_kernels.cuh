@@ -49,7 +49,7 @@ template <class Weights>
 struct ema_elements : ema_update<Weights> {
   using lane = gpu_vector_lane<typename weight_access<Weights>::working_type>;
 
-  [[nodiscard]] bool aligned() const {
+  [[nodiscard]] SHARDSTEP_INLINE bool aligned() const {
     bool all = is_vector_aligned(this->ema);
     this->weights.for_each_array(
         0, [&](const void* array) { all = all && is_vector_aligned(array); }, true);
