@@ -1,7 +1,6 @@
 // SGD, LAMB, sparse rows and the moving average on the stand-in, against the CPU's bits.
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <random>
@@ -144,14 +143,15 @@ TEST_CASE("sparse steps give the CPU's bits, with the list of rows in either mem
 TEST_CASE("a sparse step refuses host buffers and bad rows, and works without memory pools") {
   test::on_stand_in({.has_memory_pools = false}, [] {
     const test::stream queue;
-    std::vector<float> host(4, 1.0F);
+    std::vector<float> host(4, -1.0F);
+    std::vector<float> squares(4, 3.0F);
     std::vector<float> result(4, 1.0F);
     const uploaded w(queue, std::span{result});
-    const uploaded s(queue, std::span{host});
+    const uploaded s(queue, std::span{squares});
     const uploaded g(queue, std::span{host});
     const auto step = [&](int row, std::span<float> weights, std::span<float> values) {
       return test::refusal([&] {
-        ss::step(ss::cuda{queue}, ss::adagrad{.lr = 1, .eps = 0}, {.step = 1}, weights,
+        ss::step(ss::cuda{queue}, ss::adagrad{.lr = 1}, {.step = 1}, weights,
                  ss::sparse_gradient{std::span{&row, 1}, values.first(2), 2}, s.span());
       });
     };
@@ -160,8 +160,7 @@ TEST_CASE("a sparse step refuses host buffers and bad rows, and works without me
     CHECK_THAT(step(2, w.span(), g.span()), test::contains("lists row 2"));
     CHECK_THAT(step(1, w.span(), g.span()), test::contains("nothing was thrown"));
     w.download();
-    const float moved = 1 - (1 / std::sqrt(2.0F));
-    CHECK(result == std::vector{1.0F, 1.0F, moved, moved});
+    CHECK(result == std::vector{1.0F, 1.0F, 1.5F, 1.5F});
   });
 }
 

@@ -117,8 +117,10 @@ struct backend<cpu<Isa>> {
     in_parallel(device, table.gradients.blocks.padded_size(), [&](part share) {
       for_each_task(address_of(kernel), rule, context, table, share,
                     [&](std::size_t index, const update_task<Rule, Precision>& task) {
+                      // NOLINTBEGIN(misc-const-correctness): the kernel adds to them
                       exact_sum weights;
                       exact_sum direction;
+                      // NOLINTEND(misc-const-correctness)
                       kernel(task, weights, direction);
                       const std::scoped_lock lock(adding);
                       norms[index].weights += squared_norm(weights);
