@@ -1,4 +1,4 @@
-# How shardstep::cuda and shardstep::nccl are found.
+# How shardstep::cuda, shardstep::muon_cuda and shardstep::nccl are found.
 #
 # Nothing here enables the CUDA language, which CMake allows only in the caller's own directory. A
 # caller that does so afterwards gets our one message for a broken toolkit, and not CMake's log.
@@ -131,6 +131,24 @@ void launch(std::span<float> x) { clear<<<1, 1>>>(x.data()); }
   endif()
   set(SHARDSTEP_NVCC_HOST_ID ${id} CACHE INTERNAL "")
   set(SHARDSTEP_NVCC_TRIED "${nvcc};${flags}" CACHE INTERNAL "")
+endfunction()
+
+# Apart from shardstep::muon, so that a program for the CPU does not load cuBLAS.
+function(_shardstep_define_muon_cuda failure_variable)
+  _shardstep_provide_components(failure muon)
+  find_package(CUDAToolkit QUIET)
+  find_file(_shardstep_header cublas_v2.h HINTS ${CUDAToolkit_INCLUDE_DIRS} NO_CACHE)
+  if(NOT failure AND NOT (_shardstep_header AND TARGET CUDA::cublas))
+    string(CONCAT failure "shardstep::muon_cuda needs cuBLAS, and found none in the toolkit of "
+      "${CUDAToolkit_NVCC_EXECUTABLE}. Install its headers and library (libcublas-dev).")
+  endif()
+  if(NOT failure)
+    _shardstep_add_component(muon_cuda shardstep::muon shardstep::cuda CUDA::cublas)
+    # Eigen's headers ask for this under nvcc, and warn without it.
+    target_compile_options(shardstep::muon_cuda INTERFACE
+      $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--expt-relaxed-constexpr>)
+  endif()
+  set(${failure_variable} "${failure}" PARENT_SCOPE)
 endfunction()
 
 # NCCL ships no CMake package before 2.28. ncclCommSplit, which we call, came in 2.18.

@@ -15,6 +15,7 @@ endfunction()
 option(SHARDSTEP_FETCH_DEPENDENCIES "Download a pinned release of a missing dependency" ON)
 option(SHARDSTEP_USE_OPENMP "Run steps on OpenMP's threads where the compiler has it" ON)
 option(SHARDSTEP_USE_LIBURING "Offload to files through io_uring where liburing is found" ON)
+option(SHARDSTEP_USE_ONEDNN "Multiply Muon's matrices with oneDNN where it is found" ON)
 
 # Sets target, debian_package, oldest, url and sha256; and include_dir where headers are all we use.
 macro(_shardstep_describe name)

@@ -33,6 +33,10 @@ if(TARGET shardstep::cuda)
     set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "CUDA architectures")
   endif()
   enable_language(CUDA)
+  _shardstep_provide_components(failure muon_cuda)
+  if(failure)
+    message(STATUS "Building without Muon on the GPU: ${failure}")
+  endif()
   # The code that nvcc generates for the host is not clean under the other three.
   target_compile_options(shardstep_warnings INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")

@@ -27,7 +27,7 @@ enum class muon_scaling : std::uint8_t {
 
 /// The arithmetic of Muon's matrix products.
 enum class matrix_products : std::uint8_t {
-  /// In 16 bits where the library and the processor have that, and otherwise in fp32.
+  /// With bf16 on a CPU, or TF32 on a GPU, where the library and the processor have that.
   fastest,
   fp32
 };

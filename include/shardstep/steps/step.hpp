@@ -30,6 +30,10 @@ inline constexpr bool is_tensor_list = false;
 template <class Rule, class Precision>
 inline constexpr bool is_tensor_list<tensor_list<Rule, Precision>> = true;
 
+/// It marks a call to the overloads in <shardstep/muon/step.hpp>.
+template <class T>
+inline constexpr bool is_muon_scratch = false;
+
 template <class Rule, class Precision>
 void check_list_step(const Rule& rule, const step_context& context,
                      const tensor_list<Rule, Precision>& tensors) {
@@ -97,14 +101,14 @@ void step(const Device& device, const Rule& rule, const step_context& context,
 /// Chosen only for wrong arguments, to report the first mistake in one line.
 template <class Device, class Rule, class Weights, class Gradient, class... States>
   requires(!detail::step_arguments<Device, Rule, Weights, Gradient, States...> &&
-           !detail::is_tensor_list<Weights>)
+           !detail::is_tensor_list<Weights> && !(detail::is_muon_scratch<States> || ...))
 void step(const Device& /*device*/, const Rule& /*rule*/, const step_context& /*context*/,
           const Weights& /*weights*/, const Gradient& /*gradient*/, const States&... /*states*/) {
   if constexpr (!compute_device<Device>) {
     static_assert(compute_device<Device>, "shardstep: pass a device first, such as cpu<>{}");
   } else if constexpr (detail::is_matrix_rule<Rule>) {
     static_assert(!detail::is_matrix_rule<Rule>,
-                  "shardstep: muon needs <shardstep/muon.hpp>, and the shape of its matrix");
+                  "shardstep: muon needs <shardstep/muon.hpp>, a muon_scratch and a shape");
   } else if constexpr (std::same_as<Rule, sparse_adam>) {
     static_assert(!std::same_as<Rule, sparse_adam>,
                   "shardstep: sparse_adam takes a sparse_gradient; for a dense one use adam");

@@ -22,6 +22,9 @@ struct matrix_view {
     return data[is_transposed ? (column * stride) + row : (row * stride) + column];
   }
 
+  /// The start of a row in memory, which is a column of a transposed view.
+  [[nodiscard]] SHARDSTEP_INLINE T* row(std::size_t index) const { return data + (index * stride); }
+
   [[nodiscard]] matrix_view transposed() const {
     return {data, columns, rows, stride, !is_transposed};
   }

@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include <shardstep/core/attributes.hpp>
 #include <shardstep/core/error.hpp>
 #include <shardstep/core/matrix_form.hpp>
 #include <shardstep/muon/detail/matrix_view.hpp>
@@ -24,19 +25,23 @@ namespace shardstep::detail {
 ///
 /// That replaces the row-major u with s orthogonalize(u / max(|u|, eps)), each of the form's splits
 /// alone. The workspace has at least `orthogonalizer_bytes`. The bits depend neither on addresses
-/// nor on the number of threads.
+/// nor on the number of threads. `move_to(device)` changes the threads or the stream of later
+/// calls, and `check_memory(address)` throws if the device cannot reach the address.
 template <class Device>
 class orthogonalizer;
 
-/// What a product AB becomes as it is stored: `product` AB + `left` A + `identity` I.
-struct product_terms {
-  float product = 1;
-  float left = 0;
-  float identity = 0;
+/// The coefficients of Jordan et al.
+struct quintic {
+  static constexpr float a = 3.4445F;
+  static constexpr float b = -4.7750F;
+  static constexpr float c = 2.0315F;
 };
 
-/// With A = B = G, this is P = a I + b G + c G^2, for the coefficients of Jordan et al.
-inline constexpr product_terms quintic{.product = 2.0315F, .left = -4.7750F, .identity = 3.4445F};
+/// 1 / max(|u|, eps), except that a zero matrix stays zero even if eps is 0.
+SHARDSTEP_INLINE double normalizing_factor(double norm, double eps) {
+  const double divisor = norm < eps ? eps : norm;
+  return divisor == 0 ? 0 : 1 / divisor;
+}
 
 /// Small singular values grow by a with each step, and the rounding errors in G by a^2. After this
 /// many steps, G is therefore computed afresh.
@@ -67,9 +72,11 @@ matrix_view<T> take_matrix(std::span<std::byte>& workspace, std::size_t rows, st
 ///
 /// `Algebra` keeps X in its `element` type, and the squares in fp32. It has
 ///
-///   normalize(x, u, eps)                   x = u / max(|u|, eps)
-///   symmetric_product(c, a, b, terms)      c = a b, with `product_terms`
-///   apply(y, q, x, scale, spare)           y = scale q x; it may overwrite the square `spare`
+///   normalize(x, u, eps)            x = u / max(|u|, eps)
+///   copy(u, x, factor)              u = factor x
+///   polynomial(p, g)                p = a I + b g + c g^2
+///   symmetric_product(c, a, b)      c = a b
+///   apply(y, q, x, spare)           y = q x; it may overwrite the square `spare`
 template <class Algebra>
 void newton_schulz(Algebra& algebra, const muon& rule, matrix_view<float> u, float scale,
                    std::span<std::byte> workspace) {
@@ -77,37 +84,33 @@ void newton_schulz(Algebra& algebra, const muon& rule, matrix_view<float> u, flo
   auto x = take_matrix<typename Algebra::element>(workspace, u.rows, u.columns);
   auto next_x = take_matrix<typename Algebra::element>(workspace, u.rows, u.columns);
   const auto g = take_matrix<float>(workspace, n, n);
-  auto p = take_matrix<float>(workspace, n, n);
+  const auto p = take_matrix<float>(workspace, n, n);
   auto q = take_matrix<float>(workspace, n, n);
   auto spare = take_matrix<float>(workspace, n, n);
 
   algebra.normalize(x, u, rule.eps);
   if (u.rows > u.columns) {
-    u = u.transposed();
     x = x.transposed();
     next_x = next_x.transposed();
   }
   for (int left = rule.iterations; left > 0;) {
     // The short run comes first, while the singular values are furthest apart.
     const int steps = ((left - 1) % steps_between_restarts) + 1;
-    algebra.symmetric_product(g, x, x.transposed(), {});
-    algebra.symmetric_product(q, g, g, quintic);
+    algebra.symmetric_product(g, x, x.transposed());
+    algebra.polynomial(q, g);
     for (int step = 1; step < steps; ++step) {
       const matrix_view<float> last_p = step == 1 ? q : p;
-      algebra.symmetric_product(spare, last_p, g, {});
-      algebra.symmetric_product(g, spare, last_p, {});
-      algebra.symmetric_product(p, g, g, quintic);
-      algebra.symmetric_product(spare, q, p, {});
+      algebra.symmetric_product(spare, last_p, g);
+      algebra.symmetric_product(g, spare, last_p);
+      algebra.polynomial(p, g);
+      algebra.symmetric_product(spare, q, p);
       std::swap(q, spare);
     }
+    algebra.apply(next_x, q, x, spare);
+    std::swap(x, next_x);
     left -= steps;
-    if (left == 0) {
-      algebra.apply(u, q, x, scale, spare);
-    } else {
-      algebra.apply(next_x, q, x, 1.0F, spare);
-      std::swap(x, next_x);
-    }
   }
+  algebra.copy(u, x.stored(), scale);
 }
 
 inline float scale_of(muon_scaling scaling, std::size_t outputs, std::size_t inputs) {
@@ -121,7 +124,7 @@ inline float scale_of(muon_scaling scaling, std::size_t outputs, std::size_t inp
 
 /// Does the work of `orthogonalizer` with one `Algebra`.
 template <class Algebra>
-void orthogonalize(Algebra&& algebra, const muon& rule, matrix_view<float> matrix,
+void orthogonalize(Algebra& algebra, const muon& rule, matrix_view<float> matrix,
                    const matrix_form& form, std::span<std::byte> workspace) {
   if (matrix.rows == 0 || matrix.columns == 0) {
     return;

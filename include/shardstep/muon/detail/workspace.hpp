@@ -13,10 +13,10 @@ namespace shardstep::detail {
 inline constexpr std::size_t workspace_alignment = 256;
 
 /// The bytes that `orthogonalizer` needs beside a matrix of this shape, however it is split: two
-/// copies of the matrix, and four squares of its shorter side.
+/// copies of the matrix, four squares of its shorter side, and a little for alignment and a norm.
 constexpr std::size_t orthogonalizer_bytes(std::size_t rows, std::size_t columns) {
   const std::size_t n = std::min(rows, columns);
-  return (sizeof(float) * ((2 * rows * columns) + (4 * n * n))) + (6 * workspace_alignment);
+  return (sizeof(float) * ((2 * rows * columns) + (4 * n * n))) + (8 * workspace_alignment);
 }
 
 /// In proportion to the multiplications of five steps of the Gram iteration.
