@@ -4,10 +4,11 @@ find_path(SHARDSTEP_CUDA_HEADERS cuda_bf16.h
   HINTS ${hints} PATHS ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
 find_path(SHARDSTEP_NCCL_HEADERS nccl.h
   HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${SHARDSTEP_CUDA_HEADERS} PATH_SUFFIXES include)
-mark_as_advanced(SHARDSTEP_CUDA_HEADERS SHARDSTEP_NCCL_HEADERS)
+find_path(SHARDSTEP_CUBLAS_HEADERS cublas_v2.h HINTS ${SHARDSTEP_CUDA_HEADERS})
+mark_as_advanced(SHARDSTEP_CUBLAS_HEADERS SHARDSTEP_CUDA_HEADERS SHARDSTEP_NCCL_HEADERS)
 
 if(NOT SHARDSTEP_CUDA_HEADERS OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR CMAKE_CROSSCOMPILING)
-  foreach(name cuda_kernel_test cuda_zero_test nccl_test)
+  foreach(name cuda_kernel_test cuda_muon_test cuda_zero_test nccl_test)
     shardstep_skip_test(${name} "it needs the CUDA headers and a native Linux build")
   endforeach()
   return()
@@ -35,6 +36,13 @@ shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp offload_test.cpp
           zero_streams_test.cpp
   LIBRARIES shardstep_test_zero_bits shardstep_test_gpu_trainer shardstep_test_on_stand_in)
 include(dropped_waits.cmake)
+
+if(SHARDSTEP_CUBLAS_HEADERS)
+  shardstep_add_test(cuda_muon_test SOURCES muon.cpp muon_runtime_test.cpp
+    LIBRARIES shardstep_test_muon_cases shardstep_test_muon shardstep_test_on_stand_in)
+else()
+  shardstep_skip_test(cuda_muon_test "it needs cublas_v2.h")
+endif()
 
 if(SHARDSTEP_NCCL_HEADERS)
   shardstep_add_test_library(shardstep_test_nccl_bits OBJECT

@@ -1,4 +1,4 @@
-# The same comparisons on a real GPU. Only the two files that hold kernels are compiled again.
+# The same comparisons on a real GPU. Only the files that hold kernels are compiled again.
 set(skip_code 77)
 set(kernels ../calls.cpp ../optimizer.cpp)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CUDA)
@@ -11,6 +11,12 @@ if(TARGET shardstep::nccl AND TARGET shardstep_test_nccl_bits)
   target_sources(cuda_device_test PRIVATE
     nccl_processes.cpp ${PROJECT_SOURCE_DIR}/examples/train_cuda/job.cpp)
   target_include_directories(cuda_device_test PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+endif()
+if(TARGET shardstep::muon_cuda)
+  set_source_files_properties(../muon.cpp PROPERTIES LANGUAGE CUDA)
+  target_sources(cuda_device_test PRIVATE ../muon.cpp)
+  target_link_libraries(cuda_device_test PRIVATE
+    shardstep_test_muon_cases shardstep_test_muon CUDA::cublas)
 endif()
 target_compile_definitions(cuda_device_test PRIVATE SHARDSTEP_TEST_SKIP_CODE=${skip_code})
 target_compile_options(cuda_device_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
