@@ -31,6 +31,17 @@ target_link_libraries(peer_bridge PRIVATE bench_workloads)
 set_target_properties(peer_bridge PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
+# What peers/compare_muon.py loads. Eigen is only as fast as its flags allow.
+if(NOT CMAKE_CROSSCOMPILING)
+  add_library(muon_bridge MODULE EXCLUDE_FROM_ALL peers/muon_bridge.cpp)
+  target_link_libraries(muon_bridge PRIVATE shardstep::muon shardstep_step_kernels shardstep_warnings)
+  # GCC 12 warns falsely about the AVX-512 intrinsics that Eigen uses.
+  target_compile_options(muon_bridge PRIVATE
+    -march=native $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set_target_properties(muon_bridge PROPERTIES
+    PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
+
 # `run --compile-time` times these files by themselves; building them here keeps them from rotting.
 add_library(bench_one_step OBJECT one_step.cpp one_trainer.cpp)
 target_link_libraries(bench_one_step PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
