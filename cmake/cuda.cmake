@@ -144,9 +144,9 @@ function(_shardstep_define_muon_cuda failure_variable)
   endif()
   if(NOT failure)
     _shardstep_add_component(muon_cuda shardstep::muon shardstep::cuda CUDA::cublas)
-    # Eigen's headers ask for this under nvcc, and warn without it.
+    # nvcc warns about Eigen's functions for the GPU, even in system headers. We call none of them.
     target_compile_options(shardstep::muon_cuda INTERFACE
-      $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--expt-relaxed-constexpr>)
+      "$<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-diag-suppress=20012,20015>")
   endif()
   set(${failure_variable} "${failure}" PARENT_SCOPE)
 endfunction()

@@ -28,11 +28,7 @@ else()
   list(FILTER headers EXCLUDE REGEX nccl)
 endif()
 if(TARGET shardstep::muon_cuda)
-  # Only muon.cuh gets that target's flags, since the other headers must do without them.
-  target_include_directories(cuda_headers SYSTEM PRIVATE
-    $<TARGET_PROPERTY:shardstep::muon_cuda,INTERFACE_INCLUDE_DIRECTORIES>)
-  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/headers/shardstep/muon.cuh.cu PROPERTIES
-    COMPILE_OPTIONS $<TARGET_PROPERTY:shardstep::muon_cuda,INTERFACE_COMPILE_OPTIONS>)
+  target_link_libraries(cuda_headers PRIVATE shardstep::muon_cuda)
 else()
   list(FILTER headers EXCLUDE REGEX muon)
   shardstep_skip_test(cuda_headers.muon "it needs cuBLAS")

@@ -31,17 +31,15 @@ struct pytorch_error {
   double error;
 };
 
-// NOLINTBEGIN(bugprone-throwing-static-initialization)
 #include "fixtures/pytorch_muon.inc"
-// NOLINTEND(bugprone-throwing-static-initialization)
 
 /// Infinite if the lengths differ or there is a NaN.
 template <class T>
 double largest_difference(const floats& found, const std::vector<T>& expected) {
-  double largest = found.size() == expected.size() ? 0 : infinity;
+  double largest = found.size() == expected.size() ? 0 : double{infinity};
   for (std::size_t k = 0; k < std::min(found.size(), expected.size()); ++k) {
     const double difference = std::abs(double{found[k]} - expected[k]);
-    largest = std::isnan(difference) ? infinity : std::max(largest, difference);
+    largest = std::isnan(difference) ? double{infinity} : std::max(largest, difference);
   }
   return largest;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -45,7 +46,7 @@ struct blas_operand {
       for (std::int64_t i = 0; i < rows; ++i) {
         const float value = data[is_plain() ? (j * leading) + i : (i * leading) + j];
         const std::uint32_t rounded = (std::bit_cast<std::uint32_t>(value) + 0x1000U) & ~0x1fffU;
-        const bool rounds = math == CUBLAS_TF32_TENSOR_OP_MATH && !__builtin_isnan(value);
+        const bool rounds = math == CUBLAS_TF32_TENSOR_OP_MATH && !std::isnan(value);
         values.push_back(rounds ? std::bit_cast<float>(rounded) : value);
       }
     }
