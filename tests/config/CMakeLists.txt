@@ -1,6 +1,6 @@
 shardstep_add_test(config_test
-  SOURCES batch_test.cpp conflicts_test.cpp keys_test.cpp notes_test.cpp schedule_keys_test.cpp syntax_test.cpp
-          training_test.cpp zero_keys_test.cpp
+  SOURCES batch_test.cpp conflicts_test.cpp groups_test.cpp keys_test.cpp notes_test.cpp
+          schedule_keys_test.cpp syntax_test.cpp training_test.cpp zero_keys_test.cpp
   LIBRARIES shardstep_kernels)
 
 # libFuzzer's target, for clang-tidy. CI has a stage for it.

@@ -30,8 +30,8 @@ void require_one_short_line(std::string_view message, std::string_view start) {
 }
 
 /// Returns nothing if `parse` refuses the text. An exception from the later checks is a finding.
-std::optional<ds::config> checked(purpose wanted, std::string_view text) {
-  ds::config config;
+std::optional<ds::grouped_config> checked(purpose wanted, std::string_view text) {
+  ds::grouped_config config;
   try {
     config = parse(wanted, text, "f", ds::trainer_values{.ranks = 2, .total_steps = 100});
   } catch (const ss::usage_error& refusal) {
@@ -44,9 +44,13 @@ std::optional<ds::config> checked(purpose wanted, std::string_view text) {
   require(config.micro_batch_size >= 1 && config.options.max_micro_batches >= 1);
   ss::detail::check_offload_to_run(config.options.offload, config.stage);
   static_cast<void>(ss::loss_scaler{config.options.loss_scale.value_or(ss::loss_scaling{})});
-  std::visit([](const auto& rule) { ss::detail::check_rule(rule); }, config.rule);
+  for (const ss::builtin_rule& rule : config.rules) {
+    std::visit([](const auto& chosen) { ss::detail::check_rule(chosen); }, rule);
+  }
   for (const std::int64_t step : {1L, 2L, 3L, 1000L, 5000L, ss::detail::most_schedule_steps}) {
-    std::visit([](const auto& rule) { require(rule.lr >= 0); }, config.rule_at(step));
+    for (const ss::builtin_rule& rule : config.rules_at(step)) {
+      std::visit([](const auto& chosen) { require(chosen.lr >= 0); }, rule);
+    }
   }
   return config;
 }
@@ -56,9 +60,10 @@ std::optional<ds::config> checked(purpose wanted, std::string_view text) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view text{reinterpret_cast<const char*>(data), size};
   const auto planned = checked(purpose::memory, text);
-  if (const auto trained = checked(purpose::training, text)) {
+  if (const auto trained = checked(purpose::groups, text)) {
     // What can be trained can be planned, and it is the same job.
-    require(planned && planned->precision == trained->precision &&
+    require(planned && planned->rules.size() == trained->rules.size() &&
+            planned->precision == trained->precision &&
             planned->stage.number() == trained->stage.number() &&
             planned->accumulation_steps == trained->accumulation_steps);
   }

@@ -71,13 +71,13 @@ TEST_CASE("a feature that would change the training is refused, unless it is off
 }
 
 TEST_CASE("for memory, only what may bear on it is reported") {
-  const ds::config config = parse(ss::detail::configs::purpose::memory, R"({
+  const ds::grouped_config config = parse(ss::detail::configs::purpose::memory, R"({
     optimizer: {type: Lion, params: {lr: RATE, amsgrad: true}}, scheduler: 7, steps_per_print: 1
     fp16: {enabled: true, hysteresis: -1}, gradient_clipping: CLIP
     zero_optimization: {stage: 3, mics_shard_size: 8, reduce_scatter: true}
   })",
-                                  "f", {});
-  CHECK(std::holds_alternative<ss::lion>(config.rule));
+                                          "f", {});
+  CHECK(std::holds_alternative<ss::lion>(config.rules.front()));
   CHECK(config.precision == ss::precision_id::mixed_fp16);
   CHECK(test::notes_of(config) ==
         "f:4: zero_optimization.mics_shard_size: no effect: it does not divide the 1 rank\n");
@@ -85,7 +85,7 @@ TEST_CASE("for memory, only what may bear on it is reported") {
 
 TEST_CASE("mics_shard_size gives the replicas, unless the trainer overrides it") {
   const auto read = [](const std::string& size, bool overrides = false) {
-    const ds::config config =
+    const ds::grouped_config config =
         parse(ss::detail::configs::purpose::memory,
               "{zero_optimization: {stage: 3, mics_shard_size: " + size + "}}", "f",
               {.ranks = 12, .options = {.replicas = 2}, .overrides = {.replicas = overrides}});
@@ -102,7 +102,7 @@ TEST_CASE("mics_shard_size gives the replicas, unless the trainer overrides it")
 
 TEST_CASE("what older releases of DeepSpeed did otherwise gets a note") {
   const auto all_notes = [](const char* text) {
-    return test::notes_of(parse(ss::detail::configs::purpose::training, text, "f", {}));
+    return test::notes_of(parse(ss::detail::configs::purpose::one_rule, text, "f", {}));
   };
   CHECK_THAT(all_notes("{}"),
              test::contains("gradient_clipping: left out, it is 1 as in DeepSpeed since 0.19.3"));

@@ -20,14 +20,22 @@ namespace test {
 /// Reads `text` as if it were the file "ds.json". Few of the tests' configs mention clipping, so
 /// the note about that is left out; notes_test.cpp checks it.
 inline ds::config read(std::string_view text, const ds::trainer_values& trainer = {}) {
-  ds::config config = parse(ss::detail::configs::purpose::training, text, "ds.json", trainer);
+  namespace configs = ss::detail::configs;
+  ds::config config =
+      configs::with_one_rule(parse(configs::purpose::one_rule, text, "ds.json", trainer));
   std::erase_if(config.notes, [](const std::string& note) {
     return note.find("gradient_clipping: left out") != std::string::npos;
   });
   return config;
 }
 
-inline std::string notes_of(const ds::config& config) {
+inline ds::grouped_config read_grouped(std::string_view text,
+                                       const ds::trainer_values& trainer = {}) {
+  return parse(ss::detail::configs::purpose::groups, text, "ds.json", trainer);
+}
+
+template <class Config>
+std::string notes_of(const Config& config) {
   std::string all;
   for (const std::string& note : config.notes) {
     all += note + "\n";
@@ -36,7 +44,8 @@ inline std::string notes_of(const ds::config& config) {
 }
 
 /// Describes a rule, such as "lion lr=0.001 beta1=0.9 ...".
-inline std::string text_of(const ss::any_rule& rule) {
+template <class... Rules>
+std::string text_of(const std::variant<Rules...>& rule) {
   std::string text;
   const auto add = [&](std::string_view name, double value) {
     text += ss::detail::concat(" ", name, "=", value);
@@ -48,6 +57,11 @@ inline std::string text_of(const ss::any_rule& rule) {
       },
       rule);
   return text;
+}
+
+template <ss::update_rule Rule>
+std::string text_of(const Rule& rule) {
+  return text_of(std::variant<Rule>{rule});
 }
 
 inline void check_refused(std::string_view text, const std::string& why,

@@ -2,14 +2,13 @@
 
 // What goes into reading a DeepSpeed config, `trainer_values`, and what comes out, `config`.
 
-#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include <shardstep/core/error.hpp>
+#include <shardstep/deepspeed/detail/scheduled_rule.hpp>
 #include <shardstep/rules/any_rule.hpp>
 #include <shardstep/storage/precision_id.hpp>
 #include <shardstep/training/deepspeed_schedules.hpp>
@@ -40,7 +39,7 @@ struct trainer_values {
   /// Which of the above win over the file, as flags on a command line should.
   struct {
     bool rule = false;
-    /// The rule's learning rate, which is then the schedule's peak too.
+    /// The (first) rule's learning rate, which is then the schedule's peak too.
     bool lr = false;
     bool precision = false;
     bool stage = false;
@@ -51,6 +50,9 @@ struct trainer_values {
     /// `options.replicas`, which otherwise follows from "mics_shard_size".
     bool replicas = false;
   } overrides{};
+
+  /// For `read_grouped_config` only: a rule for each group. Unless empty, it replaces `rule`.
+  std::vector<builtin_rule> rules{};
 };
 
 /// A DeepSpeed config in this library's terms. `options` and `schedule` are worked out from the
@@ -72,49 +74,15 @@ struct config {
 
   /// `rule` with the rate and momentum that the schedule gives update `step`, counted from 1.
   [[nodiscard]] any_rule rule_at(std::int64_t step) const {
-    any_rule scheduled = rule;
-    const auto rate = [step](const auto& chosen) { return chosen(step); };
-    std::visit(
-        [&](auto& now) {
-          now.lr = schedule ? std::visit(rate, *schedule) : now.lr;
-          if constexpr (requires { now.beta1; }) {
-            if (const one_cycle* cycle = momentum_cycle()) {
-              now.beta1 = cycle->beta1(step);
-              now.beta2 = one_cycle::beta2;
-            }
-          }
-        },
-        scheduled);
-    return scheduled;
+    return detail::configs::scheduled(rule, schedule, step);
   }
 
   /// Gives the optimizer the rate and momentum of its next update; call it before each `step`. It
   /// uses the optimizer's own step count, so a skipped step does not advance the schedule, and
   /// loading a checkpoint restores it.
-  template <class Optimizer>
-    requires requires(Optimizer& optimizer) {
-      { optimizer.step_count() } -> std::convertible_to<std::int64_t>;
-      optimizer.set_lr(0.0);
-    }
+  template <detail::configs::follows_schedules Optimizer>
   void apply_schedule(Optimizer& optimizer) const {
-    const auto apply = [&](const auto& next) {
-      if (momentum_cycle() == nullptr) {
-        optimizer.set_lr(next.lr);
-      } else if constexpr (requires { optimizer.set_rule(next); }) {
-        optimizer.set_rule(next);
-      } else {
-        detail::fail("OneCycle cycles momentum, but this optimizer has no set_rule for ", next.name,
-                     R"(; set "cycle_momentum": false in scheduler.params)");
-      }
-    };
-    std::visit(apply, rule_at(optimizer.step_count() + 1));
-  }
-
- private:
-  [[nodiscard]] const one_cycle* momentum_cycle() const {
-    const one_cycle* cycle = schedule ? std::get_if<one_cycle>(&*schedule) : nullptr;
-    const bool has_momentum = !std::holds_alternative<adagrad>(rule);
-    return cycle != nullptr && cycle->cycle_momentum && has_momentum ? cycle : nullptr;
+    detail::configs::apply_schedule(optimizer, rule, schedule);
   }
 };
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include <shardstep/deepspeed/config.hpp>
+#include <shardstep/deepspeed/grouped_config.hpp>
 
 namespace shardstep {
 namespace deepspeed {
@@ -16,19 +17,25 @@ namespace deepspeed {
 /// key, if it is malformed or asks for training that this library cannot give.
 [[nodiscard]] config read_config(const std::string& path, const trainer_values& trainer = {});
 
+/// The same, but it also accepts the optimizer types SGD, Lamb and Muon.
+[[nodiscard]] grouped_config read_grouped_config(const std::string& path,
+                                                 const trainer_values& trainer = {});
+
 }  // namespace deepspeed
 
 namespace detail::configs {
 
-/// For `memory`, only what memory depends on is read: the rule's type, the precision, the stage,
+/// For `one_rule`, only the optimizers that a `config` can hold are accepted.
+/// For `memory`, only what memory depends on is read: the rules' types, the precision, the stage,
 /// the accumulation and the options that size something. No other key is refused, so the result is
 /// fit for `plan_memory` and not for training.
-enum class purpose : std::uint8_t { training, memory };
+enum class purpose : std::uint8_t { one_rule, groups, memory };
 
-/// The two halves of `read_config`. `file` only names the `bytes` in messages.
+/// The three parts of `read_config`. `file` only names the `bytes` in messages.
 std::string read_bytes(const std::string& path);
-deepspeed::config parse(purpose wanted, std::string_view bytes, const std::string& file,
-                        const deepspeed::trainer_values& trainer);
+deepspeed::grouped_config parse(purpose wanted, std::string_view bytes, const std::string& file,
+                                const deepspeed::trainer_values& trainer);
+deepspeed::config with_one_rule(deepspeed::grouped_config settings);
 
 }  // namespace detail::configs
 }  // namespace shardstep

@@ -2,43 +2,51 @@
 
 // Reads the section "scheduler": the schedule of the learning rate.
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <utility>
 #include <variant>
+#include <vector>
 
-#include <shardstep/deepspeed/config.hpp>
 #include <shardstep/deepspeed/detail/entry.hpp>
 #include <shardstep/deepspeed/detail/optimizer_keys.hpp>
+#include <shardstep/deepspeed/grouped_config.hpp>
 
 namespace shardstep::detail::configs {
+
+inline bool rates_differ(const rule_list& rules) {
+  return std::ranges::adjacent_find(rules, std::not_equal_to{}, rate_of) != rules.end();
+}
 
 /// Fills each kind of schedule from its "params". A field whose key is missing keeps its default.
 class schedule_reader {
  public:
-  /// `rate_key` is where the file gives the `rule`'s rate.
-  schedule_reader(entry params, entry rate_key, const any_rule& rule,
+  /// `rate_keys` are where the file gives the rates of the `rules`.
+  schedule_reader(entry params, std::vector<entry> rate_keys, rule_list& rules,
                   const deepspeed::trainer_values& trainer)
       : params_(std::move(params)),
-        rate_key_(std::move(rate_key)),
-        lr_(hyperparameter_of(rule, "lr", 0.0)),
-        has_momentum_(!std::holds_alternative<adagrad>(rule)),
+        rate_keys_(std::move(rate_keys)),
+        rules_(&rules),
+        lr_(rate_of(rules.front())),
         trainer_(&trainer) {}
 
   void operator()(deepspeed::warmup_lr& schedule) const {
     read_warmup(schedule);
+    schedule.warmup_max_lr = peak(params_["warmup_max_lr"], std::nullopt);
     schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
-    schedule.warmup_max_lr = peak(params_["warmup_max_lr"], lr_);
   }
 
   void operator()(deepspeed::warmup_decay_lr& schedule) const {
     read_warmup(schedule);
     schedule.total_num_steps = total_steps(schedule.warmup_num_steps);
-    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
     const entry given = params_["warmup_max_lr"];
     schedule.warmup_max_lr = peak(given, schedule.warmup_max_lr);
+    schedule.warmup_min_lr = lowest(params_["warmup_min_lr"]);
     if (!given.is_present() && schedule.warmup_max_lr != lr_) {
       given.note(concat("left out, it is 0.001 as in DeepSpeed, not the optimizer's ", lr_));
     }
@@ -53,8 +61,9 @@ class schedule_reader {
   }
 
   void operator()(deepspeed::one_cycle& schedule) const {
-    schedule.cycle_min_lr = lowest(required("cycle_min_lr"));
-    schedule.cycle_max_lr = peak(required("cycle_max_lr"), lr_);
+    const entry least = required("cycle_min_lr");
+    schedule.cycle_max_lr = peak(required("cycle_max_lr"), std::nullopt);
+    schedule.cycle_min_lr = lowest(least);
     read_number(schedule.decay_lr_rate, "decay_lr_rate");
     const std::int64_t first = steps("cycle_first_step_size", schedule.cycle_first_step_size, 1);
     schedule.cycle_first_step_size = first;
@@ -70,7 +79,7 @@ class schedule_reader {
     schedule.decay_step_size = steps("decay_step_size", 0, 0);
 
     const entry cycles = params_["cycle_momentum"];
-    schedule.cycle_momentum = cycles.flag(true) && has_momentum_;
+    schedule.cycle_momentum = cycles.flag(true) && can_cycle_momentum();
     if (schedule.cycle_momentum) {
       read_number(schedule.cycle_min_mom, "cycle_min_mom");
       read_number(schedule.cycle_max_mom, "cycle_max_mom");
@@ -79,7 +88,9 @@ class schedule_reader {
       return;
     }
     if (cycles.flag(false)) {
-      cycles.no_effect("adagrad has no momentum");
+      cycles.no_effect(std::holds_alternative<adagrad>(rules_->front())
+                           ? "adagrad has no momentum"
+                           : "DeepSpeed cycles it only for Adam, AdamW, Lion and Lamb");
     }
     for (const std::string_view key : {"cycle_min_mom", "cycle_max_mom", "decay_mom_rate"}) {
       params_[key].no_effect("momentum is not cycled");
@@ -100,6 +111,11 @@ class schedule_reader {
     value = params_[key].number(value);
   }
 
+  [[nodiscard]] bool can_cycle_momentum() const {
+    const auto with_betas = []<class Rule>(const Rule& /*rule*/) { return has_betas<Rule>; };
+    return rules_->size() == 1 && std::visit(with_betas, rules_->front());
+  }
+
   [[nodiscard]] std::int64_t steps(std::string_view key, std::int64_t otherwise,
                                    std::int64_t least) const {
     return params_[key].whole(otherwise, least, most_schedule_steps);
@@ -114,25 +130,40 @@ class schedule_reader {
   }
 
   /// Reads the schedule's peak rate, which is the one that "auto" or the trainer's override
-  /// replaces.
-  [[nodiscard]] double peak(const entry& given, double if_missing) const {
+  /// replaces with the optimizer's. As in DeepSpeed, a rate of the schedule's own is every group's.
+  [[nodiscard]] double peak(const entry& given, std::optional<double> if_missing) const {
     if (trainer_->overrides.lr) {
       given.no_effect(overridden);
       return lr_;
     }
-    const double rate = given.number(if_missing, lr_);
-    if (rate != lr_) {
-      rate_key_.no_effect(concat("the schedule goes by ", given.path(), ", which is ", rate));
+    if (given.is_auto() || (!given.is_present() && !if_missing)) {
+      return lr_;
+    }
+    const double rate = given.number(if_missing.value_or(lr_));
+    for (std::size_t group = 0; group < rules_->size(); ++group) {
+      builtin_rule& rule = (*rules_)[group];
+      if (rate_of(rule) != rate) {
+        rate_keys_[group].no_effect(
+            concat("the schedule goes by ", given.path(), ", which is ", rate));
+      }
+      if (rules_->size() > 1) {
+        std::visit([&](auto& chosen) { chosen.lr = rate; }, rule);
+      }
     }
     return rate;
   }
 
-  /// Reads the schedule's lowest rate. It is refused if the trainer's override puts the peak below
-  /// it.
+  /// Reads the schedule's lowest rate, once its peak is read. It is refused if the trainer's
+  /// override puts the peak below it.
   [[nodiscard]] double lowest(const entry& given) const {
     const double rate = given.number(0.0);
     if (trainer_->overrides.lr && rate > lr_) {
       given.refuse(concat("it is above the trainer's peak rate of ", lr_, "; lower it too"));
+    }
+    if (rate > 0.0 && rates_differ(*rules_)) {
+      given.note(
+          "it is the first group's, and the others keep their ratio to it; in DeepSpeed all "
+          "groups start from it");
     }
     return rate;
   }
@@ -161,20 +192,20 @@ class schedule_reader {
   }
 
   entry params_;
-  entry rate_key_;
+  std::vector<entry> rate_keys_;
+  rule_list* rules_;
   double lr_;
-  bool has_momentum_;
   const deepspeed::trainer_values* trainer_;
 };
 
-inline std::optional<deepspeed::any_schedule> read_schedule(
-    const entry& top, const any_rule& rule, const deepspeed::trainer_values& trainer) {
+inline void read_schedule(const entry& top, const deepspeed::trainer_values& trainer,
+                          deepspeed::grouped_config& out) {
   namespace ds = deepspeed;
   const entry section = top["scheduler"];
   const entry type = type_in(section);
   const entry params = section["params"];
   if (!type.is_present()) {
-    return std::nullopt;
+    return;
   }
   constexpr std::array<std::string_view, 5> names{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR",
                                                   "OneCycle", "LRRangeTest"};
@@ -184,14 +215,21 @@ inline std::optional<deepspeed::any_schedule> read_schedule(
   ds::any_schedule schedule = kinds[type.choice(names)];
   // If the trainer overrides the optimizer, that section has a note already, and its keys get none.
   const entry optimizer = top["optimizer"];
-  const entry rate_key = trainer.overrides.rule ? optimizer : optimizer["params"]["lr"];
-  std::visit(schedule_reader{params, rate_key, rule, trainer}, schedule);
+  std::vector<entry> rate_keys;
+  for (std::size_t group = 0; group < out.rules.size(); ++group) {
+    rate_keys.push_back(trainer.overrides.rule ? optimizer
+                                               : rate_key_of(optimizer["params"], out, group));
+  }
+  std::visit(schedule_reader{params, rate_keys, out.rules, trainer}, schedule);
+  if (rates_differ(out.rules) && rate_of(out.rules.front()) == 0.0) {
+    rate_keys.front().refuse("a schedule scales every group by this rate, so give one above 0");
+  }
   params.with_key_context(
       [&] { std::visit([](const auto& chosen) { chosen.validate(); }, schedule); });
   if (const entry start = params["last_batch_iteration"]; start.is_set() && !start.is("-1")) {
     start.refuse("a schedule goes by the optimizer's step count; remove this key");
   }
-  return schedule;
+  out.schedule = schedule;
 }
 
 }  // namespace shardstep::detail::configs

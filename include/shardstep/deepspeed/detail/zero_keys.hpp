@@ -9,9 +9,9 @@
 #include <string>
 #include <string_view>
 
-#include <shardstep/deepspeed/config.hpp>
 #include <shardstep/deepspeed/detail/entry.hpp>
 #include <shardstep/deepspeed/detail/optimizer_keys.hpp>
+#include <shardstep/deepspeed/grouped_config.hpp>
 #include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
 #include <shardstep/zero/tensor_spec.hpp>
@@ -67,7 +67,7 @@ inline offload_request read_request(const entry& section, tier automatic,
 }
 
 inline void read_offload(const entry& zero, const deepspeed::trainer_values& trainer,
-                         deepspeed::config& out) {
+                         deepspeed::grouped_config& out) {
   offload_options& offload = out.options.offload;
   const entry for_states = zero.either({"offload_optimizer", "cpu_offload"});
   const entry for_weights =
@@ -130,7 +130,7 @@ inline std::size_t elements_in(const entry& given) {
 
 /// A size that is missing or "auto" keeps the trainer's value. DeepSpeed's defaults would not do:
 /// they are meant for single tensors, and we move whole units.
-inline void read_buffers(const entry& zero, deepspeed::config& out) {
+inline void read_buffers(const entry& zero, deepspeed::grouped_config& out) {
   zero_options& options = out.options;
   const std::size_t element_bytes = parameter_bytes::of(out.precision, 0).weight;
   options.overlap = zero["overlap_comm"].flag(options.overlap);
@@ -153,7 +153,7 @@ inline void read_buffers(const entry& zero, deepspeed::config& out) {
 
 /// DeepSpeed's default of -1 shards over all ranks.
 inline void read_replicas(const entry& size, const deepspeed::trainer_values& trainer,
-                          deepspeed::config& out) {
+                          deepspeed::grouped_config& out) {
   if (trainer.overrides.replicas) {
     size.no_effect(overridden);
   } else if (size.is_set() && !size.is_negative() && !size.is("0")) {
@@ -173,7 +173,7 @@ inline void read_replicas(const entry& size, const deepspeed::trainer_values& tr
 
 /// `out` must already hold the precision and the trainer's options.
 inline void read_zero(const entry& section, const deepspeed::trainer_values& trainer,
-                      deepspeed::config& out) {
+                      deepspeed::grouped_config& out) {
   out.stage = read_stage(section, trainer);
   read_offload(section.members(), trainer, out);
   read_buffers(section.members(), out);
