@@ -1,42 +1,18 @@
 """Trains train_gpt in each precision, and compares its val_loss with an fp32 master's."""
 
-import argparse
-import importlib
-import json
 import os
 import statistics
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+
+from runs import WINDOW, Run, curve, new_figure, parse_arguments, save, train
 
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lion": "Lion", "adagrad": "Adagrad"}
 BASELINE = "bf16"
 COLOURS = {BASELINE: "#222222", "split": "#1f6fd0", "pure-bf16": "#e08a1e", "compact": "#2a9d5c"}
-WINDOW = 25
-
-
-@dataclass(frozen=True)
-class Run:
-    losses: list[float]
-    val_loss: float
-
 
 Results = dict[tuple[str, str], list[Run]]
-
-
-def train(arguments: argparse.Namespace, optimizer: str, precision: str, seed: int) -> Run:
-    """One rank on one core, so that as many runs as there are cores go side by side."""
-    log = arguments.output / f"{optimizer}-{precision}-{seed}.jsonl"
-    flags = {"optimizer": optimizer, "precision": precision, "seed": seed, "log": log}
-    flags |= {"data": arguments.data, "steps": arguments.steps, "ranks": 1, "threads": 1}
-    command = [arguments.program, "--sample=0", *(f"--{k}={v}" for k, v in flags.items())]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    *steps, last = map(json.loads, log.read_text().splitlines())
-    print(f"{log.stem}: {last['val_loss']:.4f}", file=sys.stderr)
-    return Run([step["loss"] for step in steps], last["val_loss"])
 
 
 def table(results: Results) -> str:
@@ -54,16 +30,8 @@ def table(results: Results) -> str:
     return "\n".join(rows)
 
 
-def curve(runs: list[Run]) -> list[float]:
-    """The mean loss over the seeds, in each window of steps."""
-    starts = range(0, len(runs[0].losses), WINDOW)
-    return [statistics.mean(x for run in runs for x in run.losses[s : s + WINDOW]) for s in starts]
-
-
 def draw_chart(results: Results, path: Path) -> None:
-    matplotlib = importlib.import_module("matplotlib")
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure = importlib.import_module("matplotlib.figure").Figure((10, 5), layout="constrained")
+    figure = new_figure(10, 5)
     rows = figure.subplots(2, len(OPTIMIZERS), sharex=True, sharey="row")
     for (optimizer, title), above, below in zip(OPTIMIZERS.items(), *rows, strict=True):
         baseline = curve(results[optimizer, BASELINE])
@@ -80,25 +48,19 @@ def draw_chart(results: Results, path: Path) -> None:
     rows[0][0].set_ylabel("training loss, mean of the seeds")
     rows[1][0].set_ylabel(f"% above {BASELINE} with an fp32 master")
     rows[0][0].legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
-    figure.savefig(path.with_suffix(".png"))
+    save(figure, path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="bench/run --quality", description=__doc__)
-    parser.add_argument("--program", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--output", type=Path, required=True, help="for the logs and the chart")
-    parser.add_argument("--data", type=Path, required=True, help="(the library's headers)")
-    parser.add_argument("--seeds", type=int, choices=range(1, 100), metavar="N", default=3)
-    parser.add_argument("--steps", type=int, default=1000)
-    arguments = parser.parse_args()
-    arguments.output.mkdir(parents=True, exist_ok=True)
-
+    arguments = parse_arguments("bench/run --quality", __doc__, seeds=3)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         seeds = range(1, arguments.seeds + 1)
         started = {
-            case: [pool.submit(train, arguments, *case, seed) for seed in seeds]
-            for case in product(OPTIMIZERS, COLOURS)
+            (optimizer, precision): [
+                pool.submit(train, arguments, optimizer=optimizer, precision=precision, seed=seed)
+                for seed in seeds
+            ]
+            for optimizer, precision in product(OPTIMIZERS, COLOURS)
         }
     results = {case: [run.result() for run in runs] for case, runs in started.items()}
     draw_chart(results, chart := arguments.output / "quality.svg")

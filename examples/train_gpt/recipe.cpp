@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include <shardstep/deepspeed/read_config.hpp>
 
@@ -15,31 +17,41 @@ namespace {
 
 namespace ss = shardstep;
 
-/// Each rule, at a peak rate that trains the default model well.
-ss::any_rule rule_named(const std::string& name) {
-  if (name == "adam") {
-    return ss::adam{.lr = 3e-3, .beta2 = 0.99};
-  }
-  if (name == "lion") {
-    return ss::lion{.lr = 6e-4, .weight_decay = 0.5};
-  }
-  if (name == "adagrad") {
-    return ss::adagrad{.lr = 1e-2};
-  }
-  return ss::adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
+/// The rule of each group, at a peak rate that trains the default model well.
+std::vector<ss::builtin_rule> rules_named(const std::string& name) {
+  constexpr ss::adamw adamw{.lr = 3e-3, .beta2 = 0.99, .weight_decay = 0.1};
+  const std::map<std::string, std::vector<ss::builtin_rule>> rules{
+      {"adamw", {adamw}},
+      {"adam", {ss::adam{.lr = 3e-3, .beta2 = 0.99}}},
+      {"lion", {ss::lion{.lr = 6e-4, .weight_decay = 0.5}}},
+      {"adagrad", {ss::adagrad{.lr = 1e-2}}},
+      {"sgd", {ss::sgd{.lr = 0.2}}},
+      {"momentum_sgd", {ss::momentum_sgd{.lr = 0.07}}},
+      {"lamb", {ss::lamb{.lr = 5e-3, .beta2 = 0.99, .weight_decay = 0.1}}},
+      {"muon", {ss::muon{.lr = 1e-2}, adamw}}};
+  return rules.at(name);
 }
 
-ss::any_rule rule_of(const settings& run) {
+double rate_of(const ss::builtin_rule& rule) {
+  return std::visit([](const auto& chosen) { return chosen.lr; }, rule);
+}
+
+/// --lr is the first group's rate, and the others keep their ratio to it.
+std::vector<ss::builtin_rule> rules_of(const settings& run) {
   const double divisor = run.model_dir.empty() ? 1 : 30;  // Or a model would lose what it knows.
-  ss::any_rule rule = rule_named(run.optimizer);
-  std::visit([&](auto& chosen) { chosen.lr = run.lr.value_or(chosen.lr / divisor); }, rule);
-  return rule;
+  std::vector<ss::builtin_rule> rules = rules_named(run.optimizer);
+  const double usual = rate_of(rules.front());
+  const double lr = run.lr.value_or(usual / divisor);
+  for (ss::builtin_rule& rule : rules) {
+    std::visit([&](auto& chosen) { chosen.lr = lr * (chosen.lr / usual); }, rule);
+  }
+  return rules;
 }
 
 recipe recipe_of_flags(const settings& run) {
   const ss::tier where = run.offload == "nvme" ? ss::tier::disk : ss::tier::device;
   const ss::zero_stage stage{run.zero};
-  return {.rule = rule_of(run),
+  return {.rules = rules_of(run),
           .precision = ss::parse_precision(run.precision),
           .stage = stage,
           .options = {.max_grad_norm = 1.0,
@@ -63,7 +75,6 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
   const auto given = [&](const char* flag) { return run.given.contains(flag); };
   const ss::deepspeed::trainer_values trainer{
       .ranks = flags.ranks,
-      .rule = flags.rule,
       .precision = flags.precision,
       .stage = flags.stage,
       .micro_batch_size = flags.micro_batch_size,
@@ -78,8 +89,12 @@ recipe recipe_of_file(const settings& run, const recipe& flags) {
                     .micro_batch_size = given("--batch"),
                     .accumulation_steps = given("--accumulate"),
                     .offload = given("--offload"),
-                    .replicas = given("--replicas")}};
-  recipe chosen = ss::deepspeed::read_config(run.config, trainer);
+                    .replicas = given("--replicas")},
+      .rules = flags.rules};
+  recipe chosen = ss::deepspeed::read_grouped_config(run.config, trainer);
+  if (chosen.has_muon() && !given("--optimizer")) {
+    chosen.notes.push_back(run.config + ": Muon leaves wte and wpe to Adam, unlike DeepSpeed's");
+  }
   ss::offload_options& offload = chosen.options.offload;
   if (given("--offload-dir") && offload.folder != run.offload_dir) {
     chosen.notes.push_back(run.config + ": nvme_path: no effect: --offload-dir overrides it");
@@ -114,7 +129,7 @@ settings with_recipe(settings run, const recipe& chosen) {
     run.optimizer = rule.name;
     run.lr = rule.lr;
   };
-  std::visit(take, chosen.rule);
+  std::visit(take, chosen.rules.front());
   run.precision = ss::name_of(chosen.precision);
   run.zero = chosen.stage.number();
   run.replicas = chosen.options.replicas;
@@ -125,11 +140,11 @@ settings with_recipe(settings run, const recipe& chosen) {
 }
 
 double next_rate(const settings& run, const recipe& chosen, std::uint64_t done,
-                 std::int64_t updates) {
+                 std::int64_t updates, std::size_t group) {
   if (run.config.empty()) {
-    return run.lr.value_or(0) * rate_factor(static_cast<std::int64_t>(done) + 1);
+    return rate_of(chosen.rules[group]) * rate_factor(static_cast<std::int64_t>(done) + 1);
   }
-  return std::visit([](const auto& rule) { return rule.lr; }, chosen.rule_at(updates + 1));
+  return rate_of(chosen.rules_at(updates + 1)[group]);
 }
 
 }  // namespace train_gpt

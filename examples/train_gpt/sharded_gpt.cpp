@@ -7,15 +7,31 @@
 #include <sstream>
 #include <utility>
 
-namespace train_gpt {
+#include "make_optimizer.hpp"
 
-gpt_layout::gpt_layout(const gpt_config& config) {
-  const auto add = [this](const unit_description& unit) {
+namespace train_gpt {
+namespace {
+
+ss::tensor_spec spec_of(const tensor_description& tensor, bool with_muon) {
+  // Matrices decay; biases and LayerNorm's gains do not.
+  const double decay_factor = tensor.shape.size() > 1 ? 1 : 0;
+  ss::tensor_spec spec{.name = tensor.name, .shape = tensor.shape, .decay_factor = decay_factor};
+  if (with_muon && tensor.matrices == 0) {
+    spec.group = 1;
+  } else if (with_muon) {
+    spec.matrix = {.inputs_first = true,
+                   .splits = std::vector(tensor.matrices, tensor.shape[1] / tensor.matrices)};
+  }
+  return spec;
+}
+
+}  // namespace
+
+gpt_layout::gpt_layout(const gpt_config& config, bool with_muon) {
+  const auto add = [&](const unit_description& unit) {
     std::vector<ss::tensor_spec> specs;
     for (const tensor_description& tensor : unit.tensors) {
-      // Matrices decay; biases and LayerNorm's gains do not.
-      const double decay_factor = tensor.shape.size() > 1 ? 1 : 0;
-      specs.push_back({.name = tensor.name, .shape = tensor.shape, .decay_factor = decay_factor});
+      specs.push_back(spec_of(tensor, with_muon));
       tensors.push_back(tensor);
     }
     return layout.add_unit(unit.name, std::move(specs));
@@ -28,9 +44,8 @@ gpt_layout::gpt_layout(const gpt_config& config) {
 
 sharded_gpt::sharded_gpt(const settings& run, const recipe& chosen, ss::communicator_ref ranks,
                          const ss::cpu<>& device)
-    : units_(run.model),
-      optimizer_(units_.layout, chosen.rule, chosen.precision, chosen.stage, ranks, chosen.options,
-                 device),
+    : units_(run.model, chosen.has_muon()),
+      optimizer_(make_optimizer(units_.layout, chosen, ranks, device)),
       model_(run.model),
       room_(run.model, device) {
   if (!run.model_dir.empty()) {

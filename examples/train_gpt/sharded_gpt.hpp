@@ -19,7 +19,8 @@ namespace train_gpt {
 
 /// GPT-2's tensors, as shardstep knows them.
 struct gpt_layout {
-  explicit gpt_layout(const gpt_config& config);
+  /// With Muon, the linear layers' weights are in group 0 and all else is in group 1.
+  gpt_layout(const gpt_config& config, bool with_muon);
 
   ss::layout layout;
   ss::unit_id outer{};

@@ -122,10 +122,12 @@ void describe_traffic(std::ostream& out, const ss::traffic_counters& traffic, st
 /// A config's schedule may set more than the rate.
 void schedule_next_step(std::uint64_t done, const settings& run, const recipe& chosen,
                         ss::any_optimizer<>& optimizer) {
-  if (run.config.empty()) {
-    optimizer.set_lr(next_rate(run, chosen, done, optimizer.step_count()));
-  } else {
+  if (!run.config.empty()) {
     chosen.apply_schedule(optimizer);
+    return;
+  }
+  for (std::size_t group = 0; group < chosen.rules.size(); ++group) {
+    optimizer.set_group_lr(group, next_rate(run, chosen, done, optimizer.step_count(), group));
   }
 }
 

@@ -48,8 +48,8 @@ struct optimizer_with_two_rates {
   std::int64_t steps = 0;
   std::vector<double> rates{-1, -1};
   [[nodiscard]] std::int64_t step_count() const { return steps; }
-  void set_lr(double /*lr*/) { rates.clear(); }
-  void set_lr(std::size_t group, double lr) { rates.at(group) = lr; }
+  void set_group_rule(std::size_t /*group*/, const ss::builtin_rule& /*rule*/) { rates.clear(); }
+  void set_group_lr(std::size_t group, double lr) { rates.at(group) = lr; }
 };
 
 std::vector<double> rates_at(const ds::grouped_config& config, std::int64_t step) {

@@ -37,6 +37,17 @@ for stage in 0 1 2 3; do
 done
 holds 0 '.model_state_bytes / 1e8 | round == 156' --parameters 1T --ranks 1024 --host-memory 1TB
 holds 0 '.model_state_bytes / 1e9 | round == 12' --parameters 1B --optimizer lion --host-memory 1TB
+for rule in sgd:8 momentum_sgd:12 lamb:16 muon:12; do
+  holds 0 ".model_state_bytes / 1e9 | round == ${rule#*:}" \
+    --parameters 1B --optimizer "${rule%:*}" --host-memory 1TB
+done
+holds 0 '(.model_state_bytes / 1e8 | round == 130) and .notes == []' \
+  --parameters 1B --optimizer muon --embeddings 250M --host-memory 1TB
+# Muon has as many states as Lion, and room for a whole matrix on top.
+holds 0 '.fits' --parameters 1B --optimizer lion --host-memory 1TB
+holds 0 ".tiers.host.buffers > $(jq .tiers.host.buffers <<<"$output") + 1e9 / 17 / 3 * 4" \
+  --parameters 1B --optimizer muon --host-memory 1TB
+says 2 '--embeddings is more than --parameters' --parameters 1M --embeddings 2M
 holds 0 '.model_state_bytes / 1e9 | round == 18' --parameters 1B --accumulate 2 --host-memory 1TB
 holds 0 '.tiers.host.weights / 1e9 | round == 4' --parameters 1B --precision fp32 --host-memory 1TB
 
@@ -138,18 +149,24 @@ echo "{zero_optimization: {stage: 1, offload_optimizer: {device: nvme, nvme_path
 says 2 'it is a file' --parameters 1M --config "$config"
 says 0 "the free space in '$folder'" --parameters 1M --config "$config" --offload-dir "$folder"
 
+for case in 'sgd:type: SGD' 'momentum_sgd:type: SGD, params: {momentum: 0.9}' 'lamb:type: Lamb' \
+  'momentum_sgd:type: SGD, params: {momentum: MOMENTUM}' 'muon:type: Muon'; do
+  echo "{bf16: true, zero_optimization: {stage: 3}, optimizer: {${case#*:}}}" >"$config"
+  plans_as "--optimizer ${case%%:*}"
+done
+
 # Only what memory depends on must make sense.
 cat >"$config" <<'JSON'
 {
   "train_batch_size": $BATCH,
-  "optimizer": {"type": "Lamb"}, "scheduler": {"type": "StepLR"}, "steps_per_print": 10,
+  "optimizer": {"type": "OneBitAdam"}, "scheduler": {"type": "StepLR"}, "steps_per_print": 10,
   "bf16": {"enabled": true}, "gradient_clipping": CLIP,
   "zero_optimization": {"stage": STAGE, "ofload_param": {}}
 }
 JSON
 says 2 "ds.json:5: zero_optimization.stage: expected a whole number" "${with_config[@]}"
 plans_as '--zero 1' --zero 1
-says 0 "ds.json:3: optimizer.type: 'Lamb' is not supported" "${with_config[@]}" --zero 1
+says 0 "ds.json:3: optimizer.type: 'OneBitAdam' is not supported" "${with_config[@]}" --zero 1
 holds 0 '.notes | length == 4 and (.[3] | endswith("did you mean offload_param?"))' \
   "${with_config[@]}" --zero 1
 holds 0 '.stage == 1' --parameters 1M --config <(echo 'zero_optimization: true')

@@ -33,7 +33,7 @@ TEST_CASE("bad flags are refused", "[train_gpt]") {
                  {"--threads -1", "not '-1'"},
                  {"--accumulate 0", "not '0'"},
                  {"--zero 4", "--zero needs a whole number from 0 to 3, not '4'"},
-                 {"--optimizer sgd", "--optimizer needs one of adamw|adam|lion|adagrad, not 'sgd'"},
+                 {"--optimizer soap", "--optimizer needs one of adamw|adam|lion|adagrad|sgd|"},
                  {"--precision fp8", "not 'fp8'"},
                  {"--offload nvme --zero 0", "needs --zero 1, 2 or 3"},
                  {"--memory-budget lots", "--memory-budget: 'lots' is not a size"},

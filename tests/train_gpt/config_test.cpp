@@ -48,6 +48,9 @@ TEST_CASE("a config trains as the flags that say the same", "[train_gpt]") {
         "--optimizer lion --precision fp16 --zero 2 --batch 3 --accumulate 2"},
        {R"("optimizer": {"type": "Adagrad"}, "train_micro_batch_size_per_gpu": 5)",
         "--optimizer adagrad --precision fp32 --zero 0 --batch 5"},
+       {R"("optimizer": {"type": "SGD"})", "--optimizer sgd --precision fp32 --zero 0"},
+       {R"("optimizer": {"type": "SGD", "params": {"momentum": 0.9}})",
+        "--optimizer momentum_sgd --precision fp32 --zero 0"},
        {R"("optimizer": {"type": "AdamW", "params": {"betas": "auto", "weight_decay": "auto"}},
            "bf16": {"enabled": "auto"}, "gradient_clipping": "auto", "train_batch_size": "auto",
            "zero_optimization": {"stage": "auto", "overlap_comm": false})",
@@ -62,6 +65,23 @@ TEST_CASE("a config trains as the flags that say the same", "[train_gpt]") {
   CHECK(from_file.column("loss") == from_flags.column("loss"));
   CHECK(from_file.last == from_flags.last);
   CHECK(std::filesystem::exists(here.path() / "swap") == contains(keys, "swap"));
+}
+
+TEST_CASE("configs of type Lamb and Muon train, and each of Muon's rates counts", "[train_gpt]") {
+  const auto trained = [](const std::string& type, const std::string& params) {
+    const training_run run =
+        config_workspace(R"("zero_optimization": {"stage": 3}, "optimizer": {"type": ")" + type +
+                         R"(", "params": {)" + params + "}}")
+            .configured("--steps 20");
+    CHECK(run.column("loss").back() < run.column("loss").front() - 0.2);
+    return run;
+  };
+  CHECK(contains(trained("Lamb", R"("lr": 0.3)").output, "lamb in fp32"));
+  const training_run muon = trained("Muon", R"("lr": 0.01)");
+  CHECK(contains(muon.output, "muon in fp32"));
+  CHECK(trained("Muon", R"("muon_lr": 0.01, "adam_lr": 0.01)").hash() == muon.hash());
+  CHECK(trained("Muon", R"("muon_lr": 0.02, "adam_lr": 0.01)").hash() != muon.hash());
+  CHECK(trained("Muon", R"("muon_lr": 0.01, "adam_lr": 0.02)").hash() != muon.hash());
 }
 
 TEST_CASE("each flag that is given overrides the config, and no other", "[train_gpt]") {
@@ -151,11 +171,11 @@ TEST_CASE("offload keys that this trainer leaves without effect are reported", "
 
 TEST_CASE("a config that cannot be honoured is refused", "[train_gpt]") {
   const config_workspace here(R"("train_batch_size": 8)");
-  here.write("lamb.json", "{\n\"optimizer\": {\"type\": \"Lamb\"}}");
+  here.write("onebit.json", "{\n\"optimizer\": {\"type\": \"OneBitAdam\"}}");
   here.write("huge.json", R"({"train_micro_batch_size_per_gpu": 1e6})");
   check_refused(here, 1,
                 {{"--config missing.json", "missing.json"},
-                 {"--config lamb.json", "lamb.json:2"},
+                 {"--config onebit.json", "onebit.json:2"},
                  {"--config huge.json", "1 micro-batches of 1000000 sequences"},
                  {"--config ds.json --ranks 3", "train_batch_size"},
                  {"--config ds.json --offload nvme", "stage 1 or higher"},

@@ -54,6 +54,21 @@ TEST_CASE("a run that is killed again and again ends as an unbroken one", "[trai
   CHECK(entries_in(here.path() / "saves") == 2);
 }
 
+TEST_CASE("SGD, LAMB and Muon end alike at every stage, offloaded and resumed", "[train_gpt]") {
+  const workspace here;
+  const std::string rule = GENERATE("sgd", "momentum_sgd", "lamb", "muon");
+  const std::string flags = "--ranks 3 --optimizer " + rule;
+  const training_run unbroken = here.train(flags + " --zero 0");
+  for (const std::string stage : {"1", "2", "3", "1 --offload nvme", "3 --offload nvme"}) {
+    CAPTURE(rule, stage);
+    check_same_run(here.train(flags + " --zero " + stage), unbroken);
+  }
+  CHECK(here.train(flags + " --steps 2 --zero 3 --offload nvme --save saves").steps.size() == 2);
+  const training_run resumed = here.train(flags + " --zero 2 --resume saves");
+  CHECK(contains(resumed.output, "after step 2"));
+  check_same_run(resumed, unbroken);
+}
+
 TEST_CASE("SIGTERM and Ctrl-C save and exit cleanly", "[train_gpt]") {
   const workspace here;
   const outcome stopped =

@@ -9,6 +9,7 @@
 
 #include "program.hpp"
 #include "support/catch.hpp"
+#include "tiny_gpt2.hpp"
 
 namespace train_gpt::testing {
 namespace {
@@ -84,8 +85,11 @@ TEST_CASE("each instruction set gives the scalar code's weights_hash", "[train_g
 TEST_CASE("the loss falls with each optimizer and precision", "[train_gpt]") {
   const workspace here;
   std::set<std::string> hashes;
-  for (const std::string optimizer : {"adamw", "adam", "lion", "adagrad"}) {
-    const std::string flags = "--steps 100 --width 24 --layers 1 --optimizer=" + optimizer;
+  for (const std::string optimizer :
+       {"adamw", "adam", "lion", "adagrad", "sgd", "momentum_sgd", "lamb", "muon"}) {
+    // LAMB moves each tensor by a share of its size, so it starts slowly.
+    const std::string steps = optimizer == "lamb" ? "--steps 400" : "--steps 100";
+    const std::string flags = steps + " --width 24 --layers 1 --optimizer=" + optimizer;
     for (const std::string precision :
          {" --precision=fp32", " --precision=bf16", " --precision=fp16"}) {
       CAPTURE(flags, precision);
@@ -96,7 +100,39 @@ TEST_CASE("the loss falls with each optimizer and precision", "[train_gpt]") {
       hashes.insert(run.hash());
     }
   }
-  CHECK(hashes.size() == 12);  // No choice falls back to another.
+  CHECK(hashes.size() == 24);  // No choice falls back to another.
+}
+
+TEST_CASE("Muon orthogonalises Q, K and V apart, and knows outputs from inputs", "[train_gpt]") {
+  constexpr std::size_t width = 15;
+  const workspace here;
+  const auto weights_after_a_step = [&](const std::string& lr) {
+    static_cast<void>(here.train("--optimizer muon --precision fp32 --batch 32 --steps 1 --lr " +
+                                 lr + " --export w.safetensors"));
+    return read_tensors(here.read("w.safetensors"));
+  };
+  const auto before = weights_after_a_step("0");
+  const auto after = weights_after_a_step("0.5");  // The warm-up makes that 0.01.
+
+  // The mean square of the singular values of the step, in some columns of a tensor.
+  const auto mean_square = [&](const std::string& name, std::size_t first, std::size_t last) {
+    const stored_tensor& tensor = after.at(name);
+    double sum = 0;
+    for (std::size_t i = 0; i < tensor.values.size(); ++i) {
+      const std::size_t column = i % tensor.shape[1];
+      const double step = (tensor.values[i] - before.at(name).values[i]) / 0.01;
+      sum += first <= column && column < last ? step * step : 0;
+    }
+    return sum / width;
+  };
+  const auto near_one = test::WithinAbs(0.9, 0.4);
+  for (const std::size_t first : {std::size_t{0}, width, 2 * width}) {
+    CHECK_THAT(mean_square("h.1.attn.c_attn.weight", first, first + width), near_one);
+  }
+  CHECK_THAT(mean_square("h.1.mlp.c_fc.weight", 0, 4 * width) / 4, near_one);
+  CHECK_THAT(mean_square("h.1.mlp.c_proj.weight", 0, width), near_one);
+  // AdamW's first step moves each of the 8 rows by its own rate in every column.
+  CHECK_THAT(mean_square("wpe.weight", 0, width) / 8, test::WithinRel(0.3 * 0.3, 0.02));
 }
 
 TEST_CASE("ranks and micro-batches reproduce one large unsharded batch", "[train_gpt]") {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <variant>
+#include <string>
 #include <vector>
 
 #include <shardstep/zero/detail/geometry/option_checks.hpp>
@@ -17,6 +17,7 @@ std::vector<cli::flag> flags_of(question& q) {
   return {
       {"--parameters", cli::count(q.parameters), "the model's size, such as 7B or 7.5e9"},
       {"--largest-unit", cli::count(q.largest_unit), "parameters in a block [a typical GPT's]"},
+      {"--embeddings", cli::count(q.embeddings), "parameters that muon leaves to adamw [none]"},
       {"--config", cli::file_name(q.config),
        "a DeepSpeed config; flags that are given win over it"},
       {"--ranks", cli::whole_number(q.ranks, 1, 1 << 20), "ranks in the whole job"},
@@ -24,7 +25,10 @@ std::vector<cli::flag> flags_of(question& q) {
        "copies of the model, each sharded over its own ranks"},
       {"--zero", cli::whole_number(q.zero, 0, 3), "ZeRO stage"},
       {"--accumulate", cli::whole_number(q.accumulate, 1, 65536), "micro-batches in a step"},
-      {"--optimizer", cli::one_of(q.optimizer, {"adamw", "adam", "lion", "adagrad"}), "the rule"},
+      {"--optimizer",
+       cli::one_of(q.optimizer,
+                   {"adamw", "adam", "lion", "adagrad", "sgd", "momentum_sgd", "lamb", "muon"}),
+       "the rule"},
       {"--precision", cli::precision(q.precision), "storage of weights, gradients and states"},
       {"--offload", cli::one_of(q.offload, {"none", "cpu", "nvme"}),
        "where the states go, and at stage 3 the rest"},
@@ -53,7 +57,28 @@ std::size_t typical_unit(std::size_t parameters) {
                                std::max<std::size_t>(1, static_cast<std::size_t>(layers)));
 }
 
-ss::layout equal_units(std::size_t parameters, std::size_t unit) {
+/// A unit as Muon sees it. Its group 0 has the matrices of the widest GPT block that fits in `room`
+/// of the unit's `size` parameters, and group 1 has the rest.
+std::vector<ss::tensor_spec> tensors_for_muon(const std::string& name, std::size_t size,
+                                              std::size_t room) {
+  auto width = static_cast<std::size_t>(std::sqrt(static_cast<double>(room) / 12));
+  width -= 12 * width * width > room ? 1 : 0;
+  std::vector<ss::tensor_spec> tensors;
+  if (width > 0) {
+    tensors = {{.name = name + ".qkv", .shape = {3 * width, width}},
+               {.name = name + ".out", .shape = {width, width}},
+               {.name = name + ".up", .shape = {4 * width, width}},
+               {.name = name + ".down", .shape = {width, 4 * width}}};
+  }
+  if (const std::size_t rest = size - (12 * width * width); rest > 0) {
+    tensors.push_back({.name = name, .shape = {rest}, .group = 1});
+  }
+  return tensors;
+}
+
+/// With Muon, the first `embeddings` parameters are in no matrix.
+ss::layout equal_units(std::size_t parameters, std::size_t unit, bool with_muon,
+                       std::size_t embeddings) {
   if (parameters / unit > 100'000) {
     throw cli::flag_error("--largest-unit " + std::to_string(unit) +
                           " makes more than 100000 units; give the size of a whole block");
@@ -61,24 +86,32 @@ ss::layout equal_units(std::size_t parameters, std::size_t unit) {
   ss::layout model;
   for (std::size_t first = 0; first < parameters; first += unit) {
     const std::string name = std::to_string(first);
-    model.add_unit(name, {{.name = name, .shape = {std::min(unit, parameters - first)}}});
+    const std::size_t size = std::min(unit, parameters - first);
+    const std::size_t end = first + size;
+    if (with_muon) {
+      model.add_unit(name, tensors_for_muon(name, size, end - std::clamp(embeddings, first, end)));
+    } else {
+      model.add_unit(name, {{.name = name, .shape = {size}}});
+    }
   }
   return model;
 }
 
-ss::job_shape job_of(const question& asked, const ss::deepspeed::config& settings, bool has_gpu) {
-  const auto states_of = []<class Rule>(const Rule& /*rule*/) { return Rule::state_count; };
+ss::job_shape job_of(const question& asked, const ss::deepspeed::grouped_config& settings,
+                     bool has_gpu) {
   // Configs nearly always offload to the CPU, so that alone does not ask for a GPU that is not
   // here.
   const bool offload_implies_gpu =
       settings.options.offload.states == ss::tier::host && has_gpu && asked.device == "auto";
-  ss::job_shape job{
-      .bytes = ss::parameter_bytes::of(settings.precision, std::visit(states_of, settings.rule)),
-      .stage = settings.stage,
-      .ranks = asked.ranks,
-      .on_gpu = asked.device == "cuda" || asked.gpu_memory || asked.offload == "cpu" ||
-                offload_implies_gpu,
-      .options = settings.options};
+  ss::job_shape job{.bytes = ss::parameter_bytes::of(settings.precision, settings.rules.front()),
+                    .stage = settings.stage,
+                    .ranks = asked.ranks,
+                    .on_gpu = asked.device == "cuda" || asked.gpu_memory ||
+                              asked.offload == "cpu" || offload_implies_gpu,
+                    .options = settings.options};
+  for (const ss::builtin_rule& rule : settings.rules) {
+    job.groups.push_back(ss::parameter_bytes::of(settings.precision, rule));
+  }
   if (asked.device == "cpu" && job.on_gpu) {
     throw cli::flag_error("--gpu-memory and --offload cpu are for a GPU; leave out --device cpu");
   }
@@ -140,6 +173,9 @@ question parse_question(std::span<const std::string_view> arguments) {
   if (asked.parameters > ss::detail::most_elements) {
     throw cli::flag_error("--parameters is more than 2^56; check its unit");
   }
+  if (asked.embeddings > asked.parameters) {
+    throw cli::flag_error("--embeddings is more than --parameters, which counts them too");
+  }
   return asked;
 }
 
@@ -151,7 +187,7 @@ std::string help_text() {
 }
 
 scenario scenario_of(const question& asked, const gpu_survey& here) {
-  const ss::deepspeed::config settings = settings_of(asked);
+  const ss::deepspeed::grouped_config settings = settings_of(asked);
   scenario made{.model = {},
                 .job = job_of(asked, settings, !here.gpus.empty()),
                 .where = {},
@@ -161,6 +197,10 @@ scenario scenario_of(const question& asked, const gpu_survey& here) {
     made.notes.push_back(asked.config +
                          ": planning for CPU ranks, where offload to the CPU changes nothing; "
                          "give --gpu-memory to plan for GPUs");
+  }
+  if (settings.has_muon() && !asked.embeddings) {
+    made.notes.emplace_back(
+        "planning Muon for nearly all parameters; give --embeddings for those that AdamW takes");
   }
   const int usual = made.job.on_gpu ? 8 : 1;
   made.ranks_per_host = asked.ranks <= 8 ? asked.ranks : usual;
@@ -173,7 +213,8 @@ scenario scenario_of(const question& asked, const gpu_survey& here) {
                                                    made.job.options, asked.ranks));
     made.largest_unit = std::min(parameters, asked.largest_unit.value_or(ss::detail::round_up(
                                                  typical_unit(parameters), grain)));
-    made.model = equal_units(parameters, made.largest_unit);
+    made.model = equal_units(parameters, made.largest_unit, settings.has_muon(),
+                             asked.embeddings.value_or(0));
   }
   return made;
 }

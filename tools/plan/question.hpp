@@ -20,6 +20,7 @@ namespace ss = shardstep;
 struct question {
   std::optional<std::size_t> parameters;
   std::optional<std::size_t> largest_unit;
+  std::optional<std::size_t> embeddings;
   std::string config;  ///< Empty for none.
   int ranks = 1;
   int replicas = 1;

@@ -1,21 +1,21 @@
 #include "settings.hpp"
 
+#include <map>
 #include <string>
-#include <variant>
+#include <vector>
 
 #include <shardstep/deepspeed/read_config.hpp>
 
 namespace plan {
 namespace {
 
-ss::any_rule rule_named(const std::string& optimizer) {
-  const auto name_of = [](const auto& rule) { return rule.name; };
-  for (const ss::any_rule& rule : {ss::any_rule{ss::adam{}}, {ss::lion{}}, {ss::adagrad{}}}) {
-    if (std::visit(name_of, rule) == optimizer) {
-      return rule;
-    }
-  }
-  return ss::adamw{};
+std::vector<ss::builtin_rule> rules_named(const std::string& optimizer) {
+  const std::map<std::string, std::vector<ss::builtin_rule>> rules{
+      {"adamw", {ss::adamw{}}}, {"adam", {ss::adam{}}},
+      {"lion", {ss::lion{}}},   {"adagrad", {ss::adagrad{}}},
+      {"sgd", {ss::sgd{}}},     {"momentum_sgd", {ss::momentum_sgd{}}},
+      {"lamb", {ss::lamb{}}},   {"muon", {ss::muon{}, ss::adamw{}}}};
+  return rules.at(optimizer);
 }
 
 ss::tier tier_named(const std::string& offload) {
@@ -25,9 +25,9 @@ ss::tier tier_named(const std::string& offload) {
   return offload == "cpu" ? ss::tier::host : ss::tier::disk;
 }
 
-ss::deepspeed::config settings_from_flags(const question& asked) {
+ss::deepspeed::grouped_config settings_from_flags(const question& asked) {
   const ss::zero_stage stage{asked.zero};
-  return {.rule = rule_named(asked.optimizer),
+  return {.rules = rules_named(asked.optimizer),
           .precision = ss::parse_precision(asked.precision),
           .stage = stage,
           .options = {.max_micro_batches = asked.accumulate,
@@ -36,12 +36,11 @@ ss::deepspeed::config settings_from_flags(const question& asked) {
                       .replicas = asked.replicas}};
 }
 
-ss::deepspeed::config settings_from_file(const question& asked,
-                                         const ss::deepspeed::config& flags) {
+ss::deepspeed::grouped_config settings_from_file(const question& asked,
+                                                 const ss::deepspeed::grouped_config& flags) {
   namespace configs = ss::detail::configs;
   const ss::deepspeed::trainer_values values{
       .ranks = asked.ranks,
-      .rule = flags.rule,
       .precision = flags.precision,
       .stage = flags.stage,
       .accumulation_steps = asked.accumulate,
@@ -51,15 +50,16 @@ ss::deepspeed::config settings_from_file(const question& asked,
                     .stage = asked.given.contains("--zero"),
                     .accumulation_steps = asked.given.contains("--accumulate"),
                     .offload = asked.given.contains("--offload"),
-                    .replicas = asked.given.contains("--replicas")}};
+                    .replicas = asked.given.contains("--replicas")},
+      .rules = flags.rules};
   return configs::parse(configs::purpose::memory, configs::read_bytes(asked.config), asked.config,
                         values);
 }
 
 }  // namespace
 
-ss::deepspeed::config settings_of(const question& asked) {
-  ss::deepspeed::config settings = settings_from_flags(asked);
+ss::deepspeed::grouped_config settings_of(const question& asked) {
+  ss::deepspeed::grouped_config settings = settings_from_flags(asked);
   if (!asked.config.empty()) {
     settings = settings_from_file(asked, settings);
   }

@@ -17,9 +17,11 @@ void add_layer_norm(unit_description& unit, const std::string& name, std::size_t
 }
 
 void add_linear(unit_description& unit, const std::string& name, std::size_t inputs,
-                std::size_t outputs, double deviation) {
-  unit.tensors.push_back(
-      {.name = name + ".weight", .shape = {inputs, outputs}, .initial_deviation = deviation});
+                std::size_t outputs, double deviation, std::size_t matrices = 1) {
+  unit.tensors.push_back({.name = name + ".weight",
+                          .shape = {inputs, outputs},
+                          .initial_deviation = deviation,
+                          .matrices = matrices});
   unit.tensors.push_back({.name = name + ".bias", .shape = {outputs}});
 }
 
@@ -67,7 +69,7 @@ unit_description describe_block(const gpt_config& config, std::size_t layer) {
 
   unit_description unit{.name = name, .tensors = {}};
   add_layer_norm(unit, name + ".ln_1", width);
-  add_linear(unit, name + ".attn.c_attn", width, 3 * width, weight_deviation);
+  add_linear(unit, name + ".attn.c_attn", width, 3 * width, weight_deviation, 3);  // Q, K and V.
   add_linear(unit, name + ".attn.c_proj", width, width, residual_deviation);
   add_layer_norm(unit, name + ".ln_2", width);
   add_linear(unit, name + ".mlp.c_fc", width, 4 * width, weight_deviation);

@@ -46,6 +46,8 @@ struct tensor_description {
   std::vector<std::size_t> shape;  ///< Row-major; a linear layer's weight is inputs x outputs.
   double initial_mean = 0;
   double initial_deviation = 0;
+  /// For a linear layer's weight, how many matrices of equal size it holds side by side; else 0.
+  std::size_t matrices = 0;
 
   [[nodiscard]] std::size_t size() const;
 

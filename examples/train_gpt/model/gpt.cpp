@@ -1,4 +1,4 @@
-// The program's only use of Eigen, and the only file that TRAIN_GPT_AVX2 compiles with -m flags.
+// The model's only use of Eigen, and its only file that TRAIN_GPT_AVX2 compiles with -m flags.
 #include "model/gpt_definition.hpp"
 
 template class train_gpt::gpt<float>;

@@ -1,7 +1,7 @@
 // GPT-2, one unit at a time. The model owns activations and no weights: each call is lent the unit
 // that it needs, which is what lets ZeRO stage 3 gather a unit and drop it again.
 //
-// Eigen stays behind this header, in gpt_definition.hpp, so that only one file of the program sees
+// Eigen stays behind this header, in gpt_definition.hpp, so that only one file of the model sees
 // it and that file can have its own instruction set.
 #pragma once
 

@@ -2,12 +2,14 @@
 
 // What goes into reading a DeepSpeed config, `trainer_values`, and what comes out, `config`.
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include <shardstep/core/error.hpp>
 #include <shardstep/deepspeed/detail/scheduled_rule.hpp>
 #include <shardstep/rules/any_rule.hpp>
 #include <shardstep/storage/precision_id.hpp>
@@ -80,9 +82,24 @@ struct config {
   /// Gives the optimizer the rate and momentum of its next update; call it before each `step`. It
   /// uses the optimizer's own step count, so a skipped step does not advance the schedule, and
   /// loading a checkpoint restores it.
-  template <detail::configs::follows_schedules Optimizer>
+  template <class Optimizer>
+    requires requires(Optimizer& optimizer) {
+      { optimizer.step_count() } -> std::convertible_to<std::int64_t>;
+      optimizer.set_lr(0.0);
+    }
   void apply_schedule(Optimizer& optimizer) const {
-    detail::configs::apply_schedule(optimizer, rule, schedule);
+    const auto apply = [&]<class Rule>(const Rule& next) {
+      if (!detail::configs::has_betas<Rule> ||
+          detail::configs::momentum_cycle(schedule) == nullptr) {
+        optimizer.set_lr(next.lr);
+      } else if constexpr (requires { optimizer.set_rule(next); }) {
+        optimizer.set_rule(next);
+      } else {
+        detail::fail("OneCycle cycles momentum, but this optimizer has no set_rule for ", next.name,
+                     R"(; set "cycle_momentum": false in scheduler.params)");
+      }
+    };
+    std::visit(apply, rule_at(optimizer.step_count() + 1));
   }
 };
 

@@ -2,6 +2,7 @@
 
 // A DeepSpeed config whose optimizer may be of any built-in type.
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -85,17 +86,21 @@ struct grouped_config {
     return now;
   }
 
-  /// As `config::apply_schedule`, for every group.
-  template <detail::configs::follows_schedules Optimizer>
-    requires requires(Optimizer& optimizer, std::size_t group) { optimizer.set_lr(group, 0.0); }
-  void apply_schedule(Optimizer& optimizer) const {
-    if (rules.size() == 1) {
-      detail::configs::apply_schedule(optimizer, rules.front(), schedule);
-      return;
+  /// As `config::apply_schedule`, for every group of an `any_optimizer`.
+  template <class Optimizer>
+    requires requires(Optimizer& optimizer, const builtin_rule& rule) {
+      { optimizer.step_count() } -> std::convertible_to<std::int64_t>;
+      optimizer.set_group_lr(0, 0.0);
+      optimizer.set_group_rule(0, rule);
     }
+  void apply_schedule(Optimizer& optimizer) const {
     const std::vector<builtin_rule> next = rules_at(optimizer.step_count() + 1);
     for (std::size_t group = 0; group < next.size(); ++group) {
-      optimizer.set_lr(group, detail::configs::rate_of(next[group]));
+      if (detail::configs::momentum_cycle(schedule) == nullptr) {
+        optimizer.set_group_lr(group, detail::configs::rate_of(next[group]));
+      } else {
+        optimizer.set_group_rule(group, next[group]);
+      }
     }
   }
 };

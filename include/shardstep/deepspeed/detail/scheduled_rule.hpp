@@ -1,13 +1,11 @@
 #pragma once
 
-// What a config's schedule does to a rule, and how that reaches an optimizer.
+// What a config's schedule does to a rule.
 
-#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <variant>
 
-#include <shardstep/core/error.hpp>
 #include <shardstep/training/deepspeed_schedules.hpp>
 
 namespace shardstep::detail::configs {
@@ -16,12 +14,6 @@ using optional_schedule = std::optional<deepspeed::any_schedule>;
 
 template <class Rule>
 concept has_betas = requires(Rule rule) { rule.beta1; };
-
-template <class Optimizer>
-concept follows_schedules = requires(Optimizer& optimizer) {
-  { optimizer.step_count() } -> std::convertible_to<std::int64_t>;
-  optimizer.set_lr(0.0);
-};
 
 /// The schedule, if it is one that sets the betas too.
 inline const deepspeed::one_cycle* momentum_cycle(const optional_schedule& schedule) {
@@ -48,23 +40,6 @@ std::variant<Rules...> scheduled(std::variant<Rules...> rule, const optional_sch
   };
   std::visit(follow, rule);
   return rule;
-}
-
-/// Prepares the next update of an optimizer whose only rule is `rule`.
-template <follows_schedules Optimizer, class... Rules>
-void apply_schedule(Optimizer& optimizer, const std::variant<Rules...>& rule,
-                    const optional_schedule& schedule) {
-  const auto apply = [&]<class Rule>(const Rule& next) {
-    if (!has_betas<Rule> || momentum_cycle(schedule) == nullptr) {
-      optimizer.set_lr(next.lr);
-    } else if constexpr (requires { optimizer.set_rule(next); }) {
-      optimizer.set_rule(next);
-    } else {
-      fail("OneCycle cycles momentum, but this optimizer has no set_rule for ", Rule::name,
-           R"(; set "cycle_momentum": false in scheduler.params)");
-    }
-  };
-  std::visit(apply, scheduled(rule, schedule, optimizer.step_count() + 1));
 }
 
 }  // namespace shardstep::detail::configs
