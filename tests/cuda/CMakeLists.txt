@@ -38,8 +38,14 @@ shardstep_add_test(cuda_zero_test SOURCES dropped_wait_test.cpp offload_test.cpp
 include(dropped_waits.cmake)
 
 if(SHARDSTEP_CUBLAS_HEADERS)
-  shardstep_add_test(cuda_muon_test SOURCES muon.cpp muon_runtime_test.cpp
-    LIBRARIES shardstep_test_muon_cases shardstep_test_muon shardstep_test_on_stand_in)
+  shardstep_add_test_library(shardstep_test_group_bits OBJECT SOURCES groups_bits_test.cpp
+    LIBRARIES shardstep_test_gpu shardstep_test_group_job)
+  shardstep_add_test(cuda_muon_test SOURCES groups.cpp muon.cpp muon_runtime_test.cpp
+    LIBRARIES shardstep_test_muon_cases shardstep_test_group_bits shardstep_test_gpu_trainer
+              shardstep_test_on_stand_in)
+  if(SHARDSTEP_NCCL_HEADERS)
+    target_sources(cuda_muon_test PRIVATE groups_nccl_test.cpp nccl_ranks.cpp)
+  endif()
 else()
   shardstep_skip_test(cuda_muon_test "it needs cublas_v2.h")
 endif()

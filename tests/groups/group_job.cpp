@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include <shardstep/muon.hpp>
+#include "muon/compiled.hpp"
 
 namespace test::groups {
 

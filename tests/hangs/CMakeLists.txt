@@ -21,7 +21,8 @@ target_compile_definitions(faulty_job PRIVATE SHARDSTEP_TEST_MPI)
 shardstep_add_test_library(shardstep_test_on_mpi OBJECT
   SOURCES on_mpi.cpp LIBRARIES shardstep_test_contract shardstep_mpi_ranks)
 shardstep_add_test_library(shardstep_test_mpi_cases OBJECT
-  SOURCES mpi_hosts_test.cpp mpi_test.cpp mpi_traffic_test.cpp LIBRARIES shardstep_test_zero shardstep_mpi_ranks)
+  SOURCES mpi_hosts_test.cpp mpi_test.cpp mpi_traffic_test.cpp
+  LIBRARIES shardstep_test_group_job shardstep_mpi_ranks)
 add_executable(mpi_test)
 target_link_libraries(mpi_test
   PRIVATE shardstep_test_mpi_cases shardstep_test_hangs shardstep_test_on_mpi)

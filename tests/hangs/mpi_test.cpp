@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "groups/group_job.hpp"
 #include "hangs/on_mpi.hpp"
 #include "hangs/ranks.hpp"
 #include "support/catch.hpp"
@@ -53,6 +54,16 @@ TEST_CASE("MPI gives the bits of thread ranks") {
     trainer self(run, ranks);
     const bool as_asked = (self->exchange() == "in place") == run.how.options.share_memory;
     return as_asked ? difference(self.finish(), expected) : self->exchange();
+  });
+  CHECK(differences == std::vector(differences.size(), std::string{none}));
+}
+
+TEST_CASE("so do groups with LAMB and Muon, which move whole tensors") {
+  groups::group_job run = groups::at({.iterations = 2}, GENERATE(0, 3), 2);
+  run.options.share_memory = GENERATE(true, false);
+  const groups::results expected = groups::on_cpu(run);
+  const auto differences = launch_mpi(run.ranks, {}, [&](ss::communicator_ref ranks, const auto&) {
+    return groups::difference(groups::run_rank(run, ranks), expected);
   });
   CHECK(differences == std::vector(differences.size(), std::string{none}));
 }
