@@ -118,9 +118,10 @@ void time_steps(ss::communicator_ref all, const char* label, std::size_t chunks,
   const ss::layout model = bench::equal_units(chunks, ranks * chunk);
   ss::detail::rule_set rules;
   rules.add(std::make_unique<slow_rule>(model, gpu));
-  ss::detail::engine engine(std::move(rules), ss::layout{model}, ss::zero<2>{},
-                            ss::detail::setup_of<precision>(all, options, gpu, 2));
-  engine.initialize(
+  const auto engine =
+      ss::detail::engine::create(std::move(rules), ss::layout{model}, ss::zero<2>{},
+                                 ss::detail::setup_of<precision>(all, options, gpu, 2));
+  engine->initialize(
       [](ss::tensor_id, std::size_t, std::span<float> values) { std::ranges::fill(values, 0.5F); });
   const auto meet = [&] { static_cast<void>(ss::gather_values(all, 0)); };
   constexpr int rounds = 5;
@@ -130,9 +131,9 @@ void time_steps(ss::communicator_ref all, const char* label, std::size_t chunks,
     is_timing = true;
     times.push_back(bench::seconds_for([&] {
       for (std::size_t unit = chunks; unit-- > 0;) {
-        engine.reduce(*engine.open_gradients(ss::unit_id{unit}, ss::gradient_start::zero));
+        engine->reduce(*engine->open_gradients(ss::unit_id{unit}, ss::gradient_start::zero));
       }
-      engine.step({});
+      engine->step({});
       ss::detail::check_cuda(cudaStreamSynchronize(gpu.stream), "cudaStreamSynchronize");
       meet();
     }));

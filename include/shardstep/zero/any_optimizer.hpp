@@ -39,8 +39,8 @@ std::unique_ptr<engine> make_any_engine(layout&& model, std::span<const Variant>
   const auto setup = [&]<class Precision>(Precision /*policy*/) {
     return setup_of<Precision>(ranks, options, device, rules[0].bytes.state_count);
   };
-  return std::make_unique<engine>(std::move(rules), std::move(model), stage,
-                                  std::visit(setup, policy_of(precision)));
+  return engine::create(std::move(rules), std::move(model), stage,
+                        std::visit(setup, policy_of(precision)));
 }
 
 #if defined(SHARDSTEP_DETAIL_COMPILED_ANY_RULE)
@@ -145,6 +145,11 @@ class any_optimizer {
     engine_->reduce(lease_of(gradients));
     gradients_view(std::move(gradients)).release();
   }
+
+  /// These three are for `options.buffers`. The first and the last are collective.
+  void reduce(unit_id unit) { engine_->reduce(unit); }
+  void mark_unused(tensor_id tensor) { engine_->mark_unused(tensor); }
+  void adopt_weights() { engine_->adopt_weights(); }
 
   /// Collective. Unscales, clips and applies the gradients, or skips them if any is not finite.
   step_report step(step_options options = {}) { return engine_->step(options); }

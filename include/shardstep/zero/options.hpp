@@ -12,6 +12,7 @@
 
 #include <shardstep/storage/parameter_bytes.hpp>
 #include <shardstep/training/loss_scaler.hpp>
+#include <shardstep/zero/caller_buffers.hpp>
 #include <shardstep/zero/stage.hpp>
 
 namespace shardstep {
@@ -137,6 +138,13 @@ struct zero_options {
   /// If this is set, each step ends with e = e + (1 - ema_decay) (w - e): an exponential moving
   /// average of the weights, in fp32, which is kept where the states are. The first step copies.
   std::optional<double> ema_decay{};
+  /// At stages 0 and 1, the caller's own weights and gradients, in place of the optimizer's. The
+  /// loop is then forward, backward and `step`.
+  std::optional<caller_buffers> buffers{};
+  /// For debugging. Every handle gets a buffer, which is filled with NaN once the handle is
+  /// released or reduced, so a pointer that outlives it spoils the next loss. It is slower, and
+  /// changes no result of a trainer that has no such pointer.
+  bool poison_released = false;
 };
 
 /// All that decides a rank's memory, apart from the layout.

@@ -30,8 +30,8 @@ std::unique_ptr<engine> make_engine(layout&& model, const std::tuple<Rules...>& 
   std::apply([&](const Rules&... each) { (add_rule<Precision>(rules, each, model, device), ...); },
              groups);
   const std::size_t states = rules[0].bytes.state_count;
-  return std::make_unique<engine>(std::move(rules), std::move(model), stage,
-                                  setup_of<Precision>(ranks, options, device, states));
+  return engine::create(std::move(rules), std::move(model), stage,
+                        setup_of<Precision>(ranks, options, device, states));
 }
 
 /// The typed rule of each group.
@@ -68,7 +68,8 @@ class sharded_optimizer final {
   using gradients_view = unit_view<typename Precision::gradient>;
 
   /// Collective. Allocates all that the optimizer will use, or throws `resource_error` on every
-  /// rank, before any has allocated, if that does not fit. The weights have no values yet.
+  /// rank, before any has allocated, if that does not fit. The weights have no values yet,
+  /// unless they are the caller's own.
   sharded_optimizer(shardstep::layout model, const Rule& rule, communicator_ref ranks,
                     const zero_options& options = {}, const Device& device = {})
     requires std::default_initializable<Stage>
@@ -108,6 +109,17 @@ class sharded_optimizer final {
     engine_->reduce(lease_of(gradients));
     gradients_view(std::move(gradients)).release();
   }
+
+  /// Collective, with `options.buffers`. Starts to average a unit's gradients over the ranks, which
+  /// `step` would otherwise do. They are final, and the caller leaves them alone until the step.
+  void reduce(unit_id unit) { engine_->reduce(unit); }
+
+  /// With `options.buffers`, says that this rank has no gradient for a tensor in this step.
+  void mark_unused(tensor_id tensor) { engine_->mark_unused(tensor); }
+
+  /// Collective, with `options.buffers`. Takes the weights that the caller has put in them, as
+  /// construction and the first step do. Each element comes from the rank that owns it.
+  void adopt_weights() { engine_->adopt_weights(); }
 
   /// Collective. Unscales, clips and applies the gradients, or skips them if any is not finite.
   /// Either way they are used up. No handle may be held. Throws `loss_scale_error` on overflow at

@@ -96,6 +96,8 @@ class cpu_queue final : public queue_kernels<Cpu, Cpu> {
     backend<Cpu>::zero(this->compute_, arrays);
   }
 
+  void poison(std::span<std::byte> bytes) override { std::ranges::fill(bytes, std::byte{0xff}); }
+
   void copy(std::span<const std::byte> from, std::span<std::byte> to) override {
     std::copy(from.begin(), from.end(), to.begin());
   }

@@ -161,6 +161,13 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
     return where == tier::host ? &pinned_memory_ : &device_memory_;
   }
 
+  void poison(std::span<std::byte> bytes) override {
+    if (!bytes.empty()) {
+      check_cuda(cudaMemsetAsync(bytes.data(), 0xff, bytes.size(), this->compute_.stream),
+                 "cudaMemsetAsync");
+    }
+  }
+
   void copy(std::span<const std::byte> from, std::span<std::byte> to) override {
     copy_async(stream_.get(), from.data(), to.data(), to.size());
   }

@@ -132,6 +132,8 @@ class transfer_queue {
   virtual void copy_now(std::span<const std::byte> from, std::span<std::byte> to) = 0;
 
   virtual void zero(stream where, std::span<std::byte> bytes) = 0;
+  /// On the compute stream, sets every bit, which is a NaN in each format.
+  virtual void poison(std::span<std::byte> bytes) = 0;
   /// Gives `to` the mean of the arrays of its length that lie end to end in `from`. The two have
   /// one format, or either is fp32.
   virtual void average(stream where, any_span from, any_span to, const averaging& how) = 0;

@@ -69,6 +69,11 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
   text +=
       concat("replicas = ", options.replicas, "\ngroup_size = ", options.group_size, "\n",
              options.reduction == reduction_method::native ? "native" : "ordered", " reduction\n");
+  if (options.buffers) {
+    text += is_flat(*options.buffers) ? "the caller's flat buffers\n"
+                                      : "a list of the caller's buffers\n";
+  }
+  text += options.poison_released ? "poison_released on\n" : "";
   if (held == stores::all) {
     text +=
         concat("share_memory ", options.share_memory ? "on" : "off",
@@ -240,11 +245,13 @@ inline topology arrange_ranks(lockstep& ranks, const placement& places, stores h
 
 /// Collective. Why these ranks would not expect to share memory; empty if they would.
 inline std::string reason_to_copy(lockstep& ranks, const topology& arranged, const job_shape& job) {
-  for (const auto& [holds, reason] : {std::pair{job.on_gpu, "the ranks are on GPUs"},
-                                      {!job.options.share_memory, "share_memory is off"},
-                                      {!arranged.one_host, "the ranks are on several hosts"},
-                                      {arranged.replicas() > 1, "there are several replicas"},
-                                      {arranged.is_native, "the reduction is native"}}) {
+  for (const auto& [holds, reason] :
+       {std::pair{job.on_gpu, "the ranks are on GPUs"},
+        {!job.options.share_memory, "share_memory is off"},
+        {job.options.buffers.has_value(), "the buffers are the caller's"},
+        {!arranged.one_host, "the ranks are on several hosts"},
+        {arranged.replicas() > 1, "there are several replicas"},
+        {arranged.is_native, "the reduction is native"}}) {
     if (holds) {
       return reason;
     }

@@ -66,7 +66,8 @@ struct run_history {
 class engine {
  public:
   /// An optimizer. Collective.
-  engine(rule_set&& rules, layout&& model, zero_stage stage, const engine_setup& setup);
+  [[nodiscard]] static std::unique_ptr<engine> create(rule_set&& rules, layout&& model,
+                                                      zero_stage stage, const engine_setup& setup);
   /// A container, which may use only the members that concern its one store. Collective.
   engine(stores held, const partition& split, const engine_setup& setup);
 
@@ -85,6 +86,11 @@ class engine {
   step_report step(step_options options);
   void discard_gradients();
   void swap_ema(bool in);
+
+  // For the caller's buffers.
+  void adopt_weights();
+  void reduce(unit_id unit);
+  void mark_unused(tensor_id tensor);
 
   // The parts of a step, for containers.
   void require_updatable() const;
@@ -109,6 +115,8 @@ class engine {
  private:
   friend class checkpoint_access;
 
+  engine(rule_set&& rules, layout&& model, zero_stage stage, const engine_setup& setup);
+
   /// Every member that reads or changes an array starts with this. It refuses a forked child, and
   /// makes the engine's GPU the current one.
   [[nodiscard]] gpu_scope enter() const;
@@ -116,6 +124,9 @@ class engine {
   [[nodiscard]] std::vector<tensor_norms> norms_of_tensors(double unscale) const;
   void update(const step_decision& decision);
   void forget_gradients();
+  void require_lent(const char* action) const;
+  void reduce_lent_gradients();
+  [[nodiscard]] lease_ptr poisoned_on_release(lease_ptr held);
   /// Throws `usage_error`, which names the `action`, while the EMA is swapped in.
   void require_own_weights(const char* action) const;
   /// Collective. What `read` gives, for a call that is already open.
@@ -129,6 +140,7 @@ class engine {
   home_process home_;
   /// Whether it is only host memory, of which a forked child has a copy of its own.
   bool is_self_contained_ = false;
+  bool poisons_ = false;
   device_hooks hooks_;
   int gpu_ = 0;
   rule_set rules_;

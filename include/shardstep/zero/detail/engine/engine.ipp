@@ -70,6 +70,9 @@ SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
   check_non_negative("the step", "grad_scale", options.grad_scale);
   check_grad_scale(options.grad_scale / control_.scaler.scale());
   require_updatable();
+  if (gradients_->sums.array.is_lent()) {
+    reduce_lent_gradients();
+  }
   require_finishable();
 
   const auto arguments = checksum(std::bit_cast<std::uint64_t>(options.grad_scale),
@@ -177,11 +180,27 @@ SHARDSTEP_DETAIL_BODY lease_ptr engine::gather(unit_id unit) {
     if (!held_already) {
       weights_->gather(*taken.first);
     }
-    return taken.first;
+    return poisons_ ? poisoned_on_release(taken.first) : taken.first;
   };
   return split_.stage().shards_gradients()
              ? lockstep_->call({operation::gather, index_of(unit), held_already ? 1U : 0U}, work)
              : lockstep_->local_call(work);
+}
+
+/// A share of the lease that learns when its handle goes. The table has one share, and this
+/// another.
+SHARDSTEP_DETAIL_BODY lease_ptr engine::poisoned_on_release(lease_ptr held) {
+  lease* const shown = held.get();
+  return {shown, [this, share = std::move(held)](lease* /*shown*/) mutable {
+            try {
+              if (!share->orphaned && share.use_count() == 2 && !home_.is_away()) {
+                const gpu_scope here = enter();
+                weights_->poison(*share);
+              }
+            } catch (const error&) {  // NOLINT(bugprone-empty-catch): the next call meets it too
+            }
+            share.reset();
+          }};
 }
 
 SHARDSTEP_DETAIL_BODY lease_ptr engine::open_gradients(unit_id unit, gradient_start start) {
@@ -199,6 +218,9 @@ SHARDSTEP_DETAIL_BODY void engine::reduce(const lease& gradients) {
     if (updater_ && gradients_->is_complete(gradients.unit)) {
       updater_->download_early(placement_of(split_).bucket_of(gradients.unit), *gradients_->queue);
     }
+    if (poisons_) {
+      gradients_->poison(gradients);
+    }
   };
   gradients_->is_collective(gradients.unit) ? lockstep_->call(made, work)
                                             : lockstep_->local_call(work);
@@ -208,6 +230,49 @@ SHARDSTEP_DETAIL_BODY void engine::discard_gradients() {
   const gpu_scope here = enter();
   gradients_->require_none_open();
   lockstep_->call({operation::discard}, [&] { forget_gradients(); });
+}
+
+// The caller's buffers.
+
+SHARDSTEP_DETAIL_BODY void engine::require_lent(const char* action) const {
+  if (!gradients_->sums.array.is_lent()) {
+    fail("cannot ", action, " without the caller's buffers; set options.buffers, or use the ",
+         "handles that gather and gradients give");
+  }
+}
+
+/// Each element is taken from the rank that owns it, so ranks that began apart agree afterwards.
+SHARDSTEP_DETAIL_BODY void engine::adopt_weights() {
+  require_lent("adopt the weights");
+  const auto from_buffers = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
+    weights_->arrays.of(placement_of(split_).segment_of(tensor))
+        .read({tensor, {first, first + values.size()}}, values);
+  };
+  initialize(from_buffers);
+}
+
+SHARDSTEP_DETAIL_BODY void engine::reduce(unit_id unit) {
+  require_lent("reduce a unit by its id");
+  reduce(*open_gradients(unit, gradient_start::unset));
+}
+
+SHARDSTEP_DETAIL_BODY void engine::mark_unused(tensor_id tensor) {
+  require_lent("mark a tensor by its id");
+  gradients_->mark_unused(tensor);
+}
+
+/// A trainer may fill its weights only after it has built the optimizer, and the first update must
+/// not replace those from a master copy of what was there before.
+SHARDSTEP_DETAIL_BODY void engine::reduce_lent_gradients() {
+  gradients_->require_none_open();
+  if (weights_->is_provisional) {
+    adopt_weights();
+  }
+  for (std::size_t unit = split_.layout().units().size(); unit-- > 0;) {
+    if (!gradients_->is_reduced(unit_id{unit})) {
+      reduce(unit_id{unit});
+    }
+  }
 }
 
 // Reading and writing.
@@ -393,6 +458,17 @@ SHARDSTEP_DETAIL_BODY gpu_scope engine::enter() const {
   return {hooks_, gpu_};
 }
 
+SHARDSTEP_DETAIL_BODY std::unique_ptr<engine> engine::create(rule_set&& rules, layout&& model,
+                                                             zero_stage stage,
+                                                             const engine_setup& setup) {
+  std::unique_ptr<engine> made(new engine(std::move(rules), std::move(model), stage, setup));
+  if (setup.options.buffers) {
+    made->adopt_weights();
+    made->weights_->is_provisional = true;
+  }
+  return made;
+}
+
 SHARDSTEP_DETAIL_BODY engine::engine(rule_set&& rules, layout&& model, zero_stage stage,
                                      const engine_setup& setup)
     : rules_(std::move(rules)),
@@ -418,6 +494,9 @@ SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const 
   if (checked_shards(setup.options, setup.ranks.size()) != setup.ranks.size()) {
     fail("a container cannot have replicas; use sharded_optimizer");
   }
+  if (setup.options.buffers) {
+    fail("a container cannot take the caller's buffers; use sharded_optimizer");
+  }
   if (split.rank() != setup.ranks.rank() || split.world_size() != setup.ranks.size()) {
     fail("the partition is for rank ", split.rank(), " of ", split.world_size(),
          " but the communicator is rank ", setup.ranks.rank(), " of ", setup.ranks.size());
@@ -429,6 +508,7 @@ SHARDSTEP_DETAIL_BODY engine::engine(stores held, const partition& split, const 
 SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup) {
   hooks_ = setup.device.hooks;
   gpu_ = setup.device.gpu;
+  poisons_ = setup.options.poison_released;
   std::string settings =
       held == stores::all ? describe_update(rules_, control_, rounding_seed_) : "";
   settings += describe_stores(held, formats_, setup.options) + describe_partition(split_);
@@ -437,6 +517,11 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
   check_offload_to_run(setup.options.offload, split_.stage());
+  check_lending(setup.options, split_.stage());
+  std::optional<lent_tensors> lent;
+  if (const std::optional<caller_buffers>& buffers = setup.options.buffers) {
+    lockstep_->all_or_none([&] { lent.emplace(split_.layout(), formats_, *buffers); });
+  }
   if (setup.options.reduce_at_step && split_.stage().shards_gradients()) {
     fail("reduce_at_step needs whole gradients, and so ZeRO stage 0 or 1, not stage ",
          split_.stage().number());
@@ -457,6 +542,7 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   engine_setup with_memory = setup;
   with_memory.shared = shared_.get();
   with_memory.topology = topology_.get();
+  with_memory.lent = lent ? &*lent : nullptr;
   lockstep_->all_or_none([&] { allocate(table, held, with_memory); }, callers_code::allocator);
 }
 

@@ -20,6 +20,7 @@ namespace detail {
 class transfer_queue;
 struct engine_setup;
 struct topology;
+class lent_tensors;
 
 /// All that the engine knows of a device.
 struct device_ops {
@@ -42,6 +43,8 @@ struct engine_setup {
   std::byte* shared = nullptr;
   /// The engine's own, once it has found the hosts.
   const detail::topology* topology = nullptr;
+  /// The caller's buffers, once they have been checked.
+  const lent_tensors* lent = nullptr;
 
   [[nodiscard]] bool on_gpu() const { return device.free_gpu_memory != nullptr; }
 };

@@ -32,6 +32,9 @@ class exchange {
     any_span mine;
     /// Whether the mean is added to `mine`, or replaces it.
     bool add = false;
+    /// The elements from one rank's slice of `whole` to the next. Only an ordered exchange that
+    /// copies can have gaps between them.
+    std::size_t stride = mine.size();
   };
 
   /// Queues the reduction within this replica. Once it has run, no rank is reading `whole` any
@@ -46,18 +49,25 @@ class exchange {
   /// going to read each other's in place.
   virtual void await_writers() const = 0;
 
-  /// Queues work that fills `whole` with every rank's slice of a bucket. It may be the array's own
-  /// memory. If the array is offloaded, this rank's slice must have been loaded into it.
-  void all_gather(const shard_array& array, std::size_t bucket, std::span<std::byte> whole,
-                  traffic_kind kind) const {
-    if (whole.empty()) {
-      return;
+  /// Queues work that fills `whole` with every rank's slice of a bucket. If the array is offloaded,
+  /// this rank's slice must have been loaded into it.
+  void all_gather(const shard_array& array, std::size_t bucket, std::span<std::byte> whole) const {
+    if (!whole.empty()) {
+      const std::span<std::byte> mine =
+          array.offloaded() ? array.slice_in(whole, bucket) : array.slice(bucket);
+      all_gather({{array.type(), whole}, {array.type(), mine}}, traffic_kind::weights);
     }
-    const std::span<std::byte> mine =
-        array.offloaded() ? array.slice_in(whole, bucket) : array.slice(bucket);
+  }
+
+  /// The same for a window.
+  void all_gather(const bucket_window& window, traffic_kind kind) const {
+    const std::span<std::byte> mine = window.mine.bytes;
     if (places_.world_size > 1) {
-      queue_.transfer(kind, whole.size() - mine.size(),
-                      [=, this] { gather_slices(mine, whole.data()); });
+      queue_.transfer(kind, (places_.world_size - 1) * mine.size(),
+                      [=, this, whole = window.whole.bytes.data(),
+                       gaps = (window.stride - window.mine.size()) * window.mine.width()] {
+                        gather_slices(mine, whole, mine.size() + gaps);
+                      });
     }
   }
 
@@ -67,7 +77,9 @@ class exchange {
     for (std::size_t bucket = buckets.begin; bucket < buckets.end && places_.world_size > 1;
          ++bucket) {
       if (array.is_whole(bucket) && !array.offloaded()) {
-        all_gather(array, bucket, array.held(bucket), traffic_kind::weights);
+        array.for_each_window(bucket, stretches::own, stretches::others, [&](const auto& window) {
+          all_gather(window, traffic_kind::weights);
+        });
       }
     }
   }
@@ -135,18 +147,18 @@ class exchange {
 
  private:
   /// By group, each slice reaches a host once, and is passed on there. NCCL does that by itself.
-  void gather_slices(std::span<const std::byte> mine, std::byte* whole) const {
+  void gather_slices(std::span<const std::byte> mine, std::byte* whole, std::size_t stride) const {
     const std::size_t bytes = mine.size();
     if (!ranks_.sends_by_group || on_gpu_) {
-      queue_->run({collective::all_gather, ranks_.replica(), mine.data(), whole, bytes});
+      queue_->run({collective::all_gather, ranks_.replica(), mine.data(), whole, bytes, stride});
       return;
     }
     const team group = ranks_.group();
     const team across = ranks_.across_groups();
-    std::byte* const column = whole + (group.index() * bytes);
-    queue_->run({collective::all_gather, across, mine.data(), column, bytes, group.size * bytes});
-    queue_->run({collective::all_gather, group, column, whole, bytes, bytes, across.size,
-                 group.size * bytes});
+    std::byte* const column = whole + (group.index() * stride);
+    queue_->run({collective::all_gather, across, mine.data(), column, bytes, group.size * stride});
+    queue_->run({collective::all_gather, group, column, whole, bytes, stride, across.size,
+                 group.size * stride});
   }
 };
 

@@ -19,8 +19,9 @@ class native_exchange final : public copying_exchange {
     on_gpu_ ? reduce_whole(among, task) : reduce_in_fp32(among, task, buffer);
   }
 
-  [[nodiscard]] std::size_t bytes_sent(team among, any_span whole) const override {
-    return whole.size() / among.size * (among.size - 1) * (on_gpu_ ? whole.width() : sizeof(float));
+  [[nodiscard]] std::size_t bytes_sent(team among, std::size_t width,
+                                       std::size_t slice) const override {
+    return slice * (among.size - 1) * (on_gpu_ ? width : sizeof(float));
   }
 
  private:

@@ -20,10 +20,11 @@ class ordered_exchange final : public copying_exchange {
     goes_by_group(among) ? reduce_by_group(task, buffer) : reduce_at_owners(among, task, buffer);
   }
 
-  [[nodiscard]] std::size_t bytes_sent(team among, any_span whole) const override {
+  [[nodiscard]] std::size_t bytes_sent(team among, std::size_t width,
+                                       std::size_t slice) const override {
     const std::size_t size = goes_by_group(among) ? ranks_.built_group : among.size;
-    const std::size_t partial_sums = whole.size() / among.size * ((among.size / size) - 1);
-    return (whole.bytes.size() / size * (size - 1)) + (partial_sums * sizeof(float));
+    const std::size_t partial_sums = slice * ((among.size / size) - 1);
+    return (slice * width * (among.size / size) * (size - 1)) + (partial_sums * sizeof(float));
   }
 
  private:
@@ -36,7 +37,7 @@ class ordered_exchange final : public copying_exchange {
   void reduce_at_owners(team among, const reduction& task, std::span<std::byte> buffer) {
     const any_span received{task.whole.type, buffer};
     const std::size_t width = received.width();
-    const std::size_t stride = task.mine.size() * width;
+    const std::size_t stride = task.stride * width;
     const sum_order order{among == ranks_.replica() ? ranks_.sum_group : among.size};
     for_each_chunk(
         {0, task.mine.size()}, round_size(task.mine.size(), received.size() / among.size),
@@ -86,8 +87,8 @@ class ordered_exchange final : public copying_exchange {
       if (next < rounds) {
         const index_range part = part_of(next);
         queue_->run(transfer{collective::all_to_all, group, &task.whole.bytes[part.begin * width],
-                             buffer.data(), part.size() * width, slice * width, across.size,
-                             group.size * slice * width}
+                             buffer.data(), part.size() * width, task.stride * width, across.size,
+                             group.size * task.stride * width}
                         .in_round_from(part.begin));
         queue_->average(stream::transfer, received.subspan(0, ranks_.shards * part.size()),
                         partials(next, true), {.order = {.divisor = 1}});

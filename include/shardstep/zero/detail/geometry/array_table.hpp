@@ -70,6 +70,8 @@ struct array_spec {
   std::size_t stride = 0;
   /// Its number among the `state_rows`, if it has room only for some groups' tensors.
   std::optional<std::size_t> partial_row{};
+  /// Whether the caller has the array. The row's bytes are then only a buffer to pack it in.
+  bool is_lent = false;
 
   /// A rank's own part of a row that is `readable`.
   [[nodiscard]] index_range part_of(std::size_t rank) const {
@@ -140,8 +142,8 @@ class array_table {
         purpose_of(row.role, sum.disk) += file_array::file_bytes(row.bytes);
         host.buffers += file_array::buffer_bytes(row.bytes, windows_of(row));
       } else {
-        purpose_of(row.role, job.on_gpu && row.where == tier::device ? sum.device : host) +=
-            row.bytes;
+        memory_use& use = job.on_gpu && row.where == tier::device ? sum.device : host;
+        (row.is_lent ? use.buffers : purpose_of(row.role, use)) += row.bytes;
       }
       sum.shared += row.shared == sharing::none ? 0 : row.bytes;
     }
@@ -246,6 +248,20 @@ class array_table {
     shared_bytes += places.world_size * row.stride;
   }
 
+  /// Leaves the row that was added last to the caller. On a CPU its buffer stays in cache.
+  void lend_last() {
+    array_spec& row = rows_.back();
+    std::size_t longest = 0;
+    for (std::size_t bucket = 0; bucket < places.buckets() && job.ranks > 1; ++bucket) {
+      longest = std::max(longest, places.slice(row.kind, bucket).size());
+    }
+    const std::size_t share = std::max(
+        (std::size_t{job.on_gpu ? 32U : 1U} << 20U) / places.world_size, std::size_t{1} << 18U);
+    row.bytes = places.world_size * std::min(row.width.bytes_for(longest),
+                                             round_up(share, row.width.bytes_for(block_size)));
+    row.is_lent = true;
+  }
+
   void cut_waves() {
     const bool sends_weights = places.world_size > 1 && job.stage.shards_states() &&
                                !job.stage.shards_weights() && !shares_weights;
@@ -269,6 +285,8 @@ class array_table {
                 offload_.weights, {job.bytes.weight}, held, kind);
       if (shares_weights) {
         share_last(sharing::one_copy);
+      } else if (options_.buffers) {
+        lend_last();
       }
     }
     if (job.bytes.master > 0) {
@@ -292,8 +310,15 @@ class array_table {
     std::vector<std::size_t> sizes;
     for (const unit_id unit : places.model.units()) {
       const bool is_fetched = is_offloaded(offload_.weights, job.on_gpu) ||
+                              options_.poison_released ||
                               !(shares_weights || places.holds_whole(held, places.bucket_of(unit)));
       sizes.push_back(is_fetched ? places.gathered_size(unit) : 0);
+    }
+    if (options_.poison_released) {
+      // Nothing is kept or fetched ahead, and a spare buffer is always left to hold the poison.
+      gather_buffers = {sizes, 0};
+      gather_buffers.add(handles + 1, gather_buffers.largest_pooled());
+      return;
     }
     gather_buffers = {sizes, handles + (options_.overlap ? 1 : 0)};
     const std::size_t pooled_size = gather_buffers.largest_pooled();
@@ -329,9 +354,11 @@ class array_table {
         !job.stage.shards_gradients() || !places.slice(segment::trained, resident_bucket).empty();
     if (in_place && sums_locally) {
       share_last(sharing::readable);
+    } else if (options_.buffers) {
+      lend_last();
     }
 
-    opens_sums = !accumulates && !on_disk;
+    opens_sums = !accumulates && !on_disk && (!options_.poison_released || options_.buffers);
     std::vector<std::size_t> sizes;
     for (const unit_id unit : places.model.units()) {
       const bool needs_none = opens_sums && places.holds_whole(held, places.bucket_of(unit));

@@ -113,13 +113,15 @@ inline std::string describe_change(const job_shape& job, const job_shape& other)
   return text;
 }
 
+inline int highest_stage(const job_shape& job) { return job.options.buffers ? 1 : 3; }
+
 /// The job on the same ranks, with each setting that may hold less: higher stages first, then fewer
 /// replicas.
 inline std::vector<job_shape> leaner_jobs(const job_shape& job) {
   std::vector<job_shape> candidates;
   for (int replicas = job.options.replicas; replicas > 0; --replicas) {
-    for (int stage = job.stage.number(); stage <= 3 && job.options.replicas % replicas == 0;
-         ++stage) {
+    for (int stage = job.stage.number();
+         stage <= highest_stage(job) && job.options.replicas % replicas == 0; ++stage) {
       for (const offload_options& offload : further_offloads(job, zero_stage{stage})) {
         for (const bool overlap : {job.options.overlap, false}) {
           job_shape& other = candidates.emplace_back(job);
@@ -157,7 +159,7 @@ inline std::vector<job_shape> nearest_fits(const layout& model, const job_shape&
   const bool needs_only_a_stage =
       !found.empty() &&
       describe_change(job, found[0]) == concat("ZeRO stage ", found[0].stage.number());
-  const int highest = needs_only_a_stage ? found[0].stage.number() - 1 : 3;
+  const int highest = needs_only_a_stage ? found[0].stage.number() - 1 : highest_stage(job);
   for (job_shape other = job;
        other.ranks / job.ranks < most_growth && other.ranks <= INT_MAX / 2;) {
     other.ranks *= 2;

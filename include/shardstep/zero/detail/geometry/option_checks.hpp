@@ -72,7 +72,19 @@ constexpr bool is_offloaded(tier where, bool on_gpu) {
 inline bool exchanges_in_place(const job_shape& job) {
   return job.one_host && job.ranks > 1 && !job.on_gpu && job.options.share_memory &&
          job.options.memory == nullptr && job.options.replicas == 1 &&
-         job.options.reduction == reduction_method::ordered;
+         job.options.reduction == reduction_method::ordered && !job.options.buffers;
+}
+
+/// Refuses what the caller's own buffers cannot do.
+inline void check_lending(const zero_options& options, zero_stage stage) {
+  if (options.buffers && stage.shards_gradients()) {
+    fail("the caller's buffers are whole, so they need ZeRO stage 0 or 1, not stage ",
+         stage.number(), "; for that stage, use gather and gradients in place of options.buffers");
+  }
+  if (options.buffers && options.max_micro_batches != 1) {
+    fail("max_micro_batches is ", options.max_micro_batches,
+         " with the caller's buffers; leave it at 1, and add micro-batches up in your gradients");
+  }
 }
 
 /// The bytes of each group, of which there is at least one.

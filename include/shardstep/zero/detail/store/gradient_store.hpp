@@ -31,7 +31,8 @@ class gradient_store {
         buffers_(table.gradient_buffers),
         memory_(*table.find(array_role::open_gradients), places_, queue->memory(tier::device),
                 setup.shared),
-        progress_(places_.model.units().size()) {
+        progress_(places_.model.units().size()),
+        lent_unused_(sums.array.is_lent() ? places_.model.tensors().size() : 0) {
     queue->commit(tier::device, memory_.span());
   }
 
@@ -94,6 +95,27 @@ class gradient_store {
     return progress_[index_of(open.unit)].reductions;
   }
 
+  [[nodiscard]] bool is_reduced(unit_id unit) const {
+    return progress_[index_of(unit)].reductions > 0;
+  }
+
+  /// As a handle's `mark_unused`, for the caller's buffers.
+  void mark_unused(tensor_id tensor) {
+    if (is_reduced(places_.model.unit_of(tensor))) {
+      fail("cannot mark '", places_.model.tensor(tensor).name,
+           "' as unused, since its unit was reduced; mark it before that");
+    }
+    lent_unused_[index_of(tensor)] = true;
+  }
+
+  /// Fills the buffer of gradients that have been reduced with NaN, once they have been sent.
+  void poison(const lease& reduced) const {
+    if (!writes_sums(reduced.unit)) {
+      queue.await();
+      queue->poison(memory_of(reduced).bytes);
+    }
+  }
+
   /// Whether `reduce` is collective for a unit's next micro-batch.
   [[nodiscard]] bool is_collective(unit_id unit) const {
     return !sums_locally_ || is_last_micro_batch(unit);
@@ -145,6 +167,7 @@ class gradient_store {
     }
     std::ranges::fill(progress_, unit_progress{});
     sums.forget_marks();
+    lent_unused_.assign(lent_unused_.size(), false);
     finished_ = false;
   }
 
@@ -177,6 +200,10 @@ class gradient_store {
   }
 
   [[nodiscard]] lease_ptr take_lease(unit_id unit, const std::string& name) {
+    if (sums.array.is_lent() && is_reduced(unit)) {
+      fail("the gradients of '", name, "' were reduced already; reduce a unit only after its last ",
+           "micro-batch");
+    }
     if (finished_ || progress_[index_of(unit)].reductions == max_micro_batches) {
       fail("cannot open the gradients of '", name, "' again before the step: ",
            finished_ ? "they were finished; clear them first"
@@ -198,7 +225,8 @@ class gradient_store {
   void note_uses(const lease& open) {
     const std::vector<tensor_id>& tensors = places_.model.unit(open.unit).tensors;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (const tensor_spec& spec = places_.model.tensor(tensors[i]); !open.unused[i]) {
+      if (const tensor_spec& spec = places_.model.tensor(tensors[i]);
+          !open.unused[i] && (lent_unused_.empty() || !lent_unused_[index_of(tensors[i])])) {
         sums.mark_used(tensors[i]);
       } else if (!spec.frozen) {
         queue->zero(stream::compute, {open.tensors[i], spec.size() * any_span{type_, {}}.width()});
@@ -219,7 +247,7 @@ class gradient_store {
   /// the rest, but neither the norm nor the update reads it.
   [[nodiscard]] any_span memory_of(const lease& open) const {
     if (writes_sums(open.unit)) {
-      return {type_, sums.array.held(open.unit)};
+      return {type_, sums.array.is_lent() ? std::span<std::byte>{} : sums.array.held(open.unit)};
     }
     return any_span{type_, memory_.span()}.subspan(
         buffers_.extent(buffer_of(open)).begin, places_.extent(segment::trained, open.unit).size());
@@ -252,6 +280,8 @@ class gradient_store {
   unit_buffers buffers_;
   row_memory memory_;
   std::vector<unit_progress> progress_;
+  /// The tensors in the caller's buffers that it has marked since the last step.
+  std::vector<bool> lent_unused_;
   bool finished_ = false;
 };
 

@@ -24,7 +24,7 @@ class gradient_sums {
   gradient_sums(const array_table& table, const engine_setup& setup, const checked_queue& queue)
       : array(table, array_role::gradients,
               setup.options.max_micro_batches > 1 ? format::fp32 : setup.formats.gradient, queue,
-              setup.shared),
+              setup),
         places_(table.places),
         ranks_(*setup.topology),
         queue_(queue),
@@ -99,24 +99,35 @@ class gradient_sums {
 
   /// Collective. Runs once a step, after the last micro-batch of a bucket's units.
   void complete(std::size_t bucket) {
-    const bool is_local = !array.on_disk() && array.is_whole(bucket);
     if (slice_of(bucket).empty()) {
       return;
     }
-    if (is_local) {
-      queue_->wait(stream::transfer);
+    if (array.on_disk() || !array.is_whole(bucket)) {
+      if (ranks_.replicas() > 1) {
+        update_slice(bucket, true, [&](any_span sum) { exchange_->average_replicas(sum); });
+      }
+      return;
     }
-    if (is_local && places_.world_size > 1) {
-      exchange_->reduce_scatter(
-          {bucket, typed(array.held(bucket)), typed(array.slice(bucket)), false},
-          &bucket_norms_[bucket]);
+    queue_->wait(stream::transfer);
+    if (ranks_.ranks == 1) {
+      return;
     }
-    if (ranks_.replicas() > 1) {
-      update_slice(bucket, true, [&](any_span sum) { exchange_->average_replicas(sum); });
-    }
-    if (!places_.stage.shards_states()) {  // At stage 0 every rank updates everything.
-      exchange_->all_gather(array, bucket, array.held(bucket), traffic_kind::gradients);
-    }
+    // At stage 0 every rank updates everything.
+    const bool gathers = !places_.stage.shards_states();
+    const auto reduce = [&](const bucket_window& window) {
+      if (places_.world_size > 1) {
+        exchange_->reduce_scatter({bucket, window.whole, window.mine, false, window.stride},
+                                  &bucket_norms_[bucket]);
+      }
+      if (ranks_.replicas() > 1) {
+        exchange_->average_replicas(window.mine);
+      }
+      if (gathers) {
+        exchange_->all_gather(window, traffic_kind::gradients);
+      }
+    };
+    array.for_each_window(bucket, stretches::all, gathers ? stretches::all : stretches::own,
+                          reduce);
   }
 
   /// Collective. Each rank of one replica counts its own slices, even where it holds more. The same

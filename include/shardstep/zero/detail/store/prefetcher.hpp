@@ -29,7 +29,8 @@ class prefetcher {
         plan_(table.gather_buffers),
         depth_(table.prefetch_depth),
         largest_ahead_(table.largest_prefetched),
-        take_turns_(table.job.on_gpu),
+        keeps_released_(!table.job.options.poison_released),
+        take_turns_(table.job.on_gpu || !keeps_released_),
         buffers_(plan_.count()) {
     // Enough for forward, recomputation and backward, and for a unit or two more often.
     const std::size_t gathers =
@@ -57,16 +58,22 @@ class prefetcher {
     }
   }
 
+  /// The buffer that a lease has claimed, if it has one.
+  [[nodiscard]] std::optional<std::size_t> held_by(const lease& held) const {
+    const auto found = std::ranges::find(buffers_, held.index, &gather_buffer::holder);
+    return found == buffers_.end()
+               ? std::nullopt
+               : std::optional{static_cast<std::size_t>(found - buffers_.begin())};
+  }
+
   /// Returns the buffer of the leased unit. It fetches that unit unless it is there or on its way,
   /// and then the units that are expected next.
   std::size_t claim(const lease& held, fetcher fetch) {
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
-      if (buffers_[i].holder == held.index) {
-        return i;
-      }
+    if (const std::optional<std::size_t> claimed = held_by(held)) {
+      return *claimed;
     }
     // The last unit of a forward pass is the first of the backward pass.
-    if (latest_ && buffers_[*latest_].unit == held.unit) {
+    if (keeps_released_ && latest_ && buffers_[*latest_].unit == held.unit) {
       buffers_[*latest_].holder = held.index;
       return *latest_;
     }
@@ -165,7 +172,9 @@ class prefetcher {
   unit_buffers plan_;
   std::size_t depth_;
   std::size_t largest_ahead_;
+  bool keeps_released_;
   /// A GPU may still be reading a released buffer, so there a fetch takes the one idle longest.
+  /// That also leaves poison in place for as long as can be.
   bool take_turns_;
   std::vector<gather_buffer> buffers_;
   /// How many of a step's gathers are remembered.

@@ -10,8 +10,10 @@
 
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/zero/detail/geometry/array_table.hpp>
+#include <shardstep/zero/detail/geometry/lent_tensors.hpp>
 #include <shardstep/zero/detail/lockstep/checked_queue.hpp>
 #include <shardstep/zero/detail/store/bus_link.hpp>
+#include <shardstep/zero/detail/store/lent_array.hpp>
 #include <shardstep/zero/detail/store/row_memory.hpp>
 
 namespace shardstep::detail {
@@ -24,11 +26,11 @@ inline constexpr std::size_t values_per_copy = std::size_t{1} << 18U;
 /// Collectives address it by bucket. All else addresses it by tensor, through a pointer for each.
 class shard_array {
  public:
-  /// Allocates the table's row for `role`, filled with zeros. `shared` is as for `row_memory`.
-  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue,
-              std::byte* shared = nullptr)
-      : shard_array(table, *table.find(role), type, queue, shared) {}
+  /// Allocates the table's row for `role`, filled with zeros.
+  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue)
+      : shard_array(table, *table.find(role), type, queue) {}
 
+  /// `shared` is as for `row_memory`.
   shard_array(const array_table& table, const array_spec& row, format type,
               const checked_queue& queue, std::byte* shared = nullptr)
       : places_(table.places),
@@ -48,6 +50,10 @@ class shard_array {
       return;
     }
     memory_ = {spec_, places_, queue->memory(spec_.where), shared};
+    if (spec_.is_lent) {
+      queue->commit(spec_.where, memory_.span());
+      return;
+    }
     if (places_.world_size > 1 && places_.stage.shards_states() && !is_partial()) {
       touch_own_slices(table.waves);
     }
@@ -63,6 +69,19 @@ class shard_array {
     }
   }
 
+  /// The array of weights or gradients that a row stands for: the caller's, if it has lent them.
+  shard_array(const array_table& table, array_role role, format type, const checked_queue& queue,
+              const engine_setup& setup)
+      : shard_array(table, *table.find(role), type, queue, setup.shared) {
+    if (spec_.is_lent) {
+      tensors_ = role == array_role::gradients ? setup.lent->gradients : setup.lent->weights;
+      const bool takes_strides = !setup.on_gpu() && !setup.topology->is_native &&
+                                 host_transport_of(setup.ranks) != nullptr;
+      lent_ = std::make_unique<lent_array>(places_, spec_.kind, tensors_, setup.lent->is_one_array,
+                                           takes_strides, any_span{type, memory_.span()}, queue);
+    }
+  }
+
   [[nodiscard]] format type() const { return type_; }
   [[nodiscard]] array_width width() const { return spec_.width; }
   [[nodiscard]] bool offloaded() const { return spec_.where != tier::device; }
@@ -74,7 +93,21 @@ class shard_array {
   [[nodiscard]] bool is_partial() const { return spec_.partial_row.has_value(); }
   [[nodiscard]] const coverage& covered() const { return covered_; }
 
-  // By bucket. Those that return memory need an array that is neither on disk nor partial.
+  [[nodiscard]] bool is_lent() const { return spec_.is_lent; }
+
+  /// Calls `queue_work` for the windows of a bucket that is held whole, in memory: one, unless the
+  /// array is the caller's. The work reads and writes some ranks' stretches, on the transfer
+  /// stream.
+  void for_each_window(std::size_t bucket, stretches read, stretches written,
+                       function_ref<void(const bucket_window&)> queue_work) const {
+    if (lent_) {
+      lent_->for_each_window(bucket, read, written, queue_work);
+    } else if (!held(bucket).empty()) {
+      queue_work({{type_, held(bucket)}, {type_, slice(bucket)}});
+    }
+  }
+
+  // By bucket. Those that return memory need an array that is not on disk, partial or lent.
 
   [[nodiscard]] bool is_whole(std::size_t bucket) const {
     return places_.holds_whole(spec_.held, bucket);
@@ -281,6 +314,7 @@ class shard_array {
   row_memory memory_;
   /// It is destroyed first, which waits for its copies.
   std::unique_ptr<bus_link> link_;
+  std::unique_ptr<lent_array> lent_;
   /// The first element that this rank holds of each tensor, or null.
   std::vector<std::byte*> tensors_;
 };

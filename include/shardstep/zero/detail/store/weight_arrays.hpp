@@ -14,16 +14,15 @@ namespace shardstep::detail {
 
 class weight_arrays {
  public:
-  weight_arrays(const array_table& table, const storage_formats& formats,
-                const checked_queue& queue, std::byte* shared)
-      : trained(table, array_role::weights, formats.working, queue, shared),
-        frozen(table, array_role::frozen_weights, formats.working, queue, shared),
+  weight_arrays(const array_table& table, const engine_setup& setup, const checked_queue& queue)
+      : trained(table, array_role::weights, setup.formats.working, queue, setup),
+        frozen(table, array_role::frozen_weights, setup.formats.working, queue, setup),
         model_(table.places.model) {
     if (table.find(array_role::master) != nullptr) {
-      master.emplace(table, array_role::master, formats.master, queue);
+      master.emplace(table, array_role::master, setup.formats.master, queue);
     }
     if (table.find(array_role::host_weights) != nullptr) {
-      host_copy.emplace(table, array_role::host_weights, formats.working, queue);
+      host_copy.emplace(table, array_role::host_weights, setup.formats.working, queue);
     }
   }
 

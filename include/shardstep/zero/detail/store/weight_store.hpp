@@ -22,9 +22,10 @@ class weight_store {
   /// The queue has an event for each gather buffer.
   weight_store(const array_table& table, const engine_setup& setup, lockstep& ranks)
       : queue(ranks, setup, table.gather_buffers.count()),
-        arrays(table, setup.formats, queue, setup.shared),
+        arrays(table, setup, queue),
         places_(table.places),
         waves_(table.waves),
+        poisons_(setup.options.poison_released),
         exchange_(make_exchange(table, setup, queue)),
         leases_(table.split, setup.options.max_gathered_units),
         prefetcher_(table),
@@ -77,14 +78,17 @@ class weight_store {
   /// Collective. Points a new lease at its unit's whole tensors, gathering them if need be.
   void gather(lease& taken) {
     // An empty unit has nothing to fetch, and so no buffer.
-    const bool in_reach = arrays.trained.is_in_reach(places_.bucket_of(taken.unit)) ||
-                          places_.gathered_size(taken.unit) == 0;
+    const bool is_empty = places_.gathered_size(taken.unit) == 0;
+    const bool in_reach =
+        is_empty || (!poisons_ && arrays.trained.is_in_reach(places_.bucket_of(taken.unit)));
     std::size_t buffer = 0;
     if (!in_reach) {
       buffer = prefetcher_.claim(taken, [&](unit_id unit, std::size_t into) { fetch(unit, into); });
       queue.await(buffer);
-    } else if (places_.stage.shards_weights() && places_.world_size > 1 &&
-               !places_.is_resident(taken.unit) && places_.gathered_size(taken.unit) > 0) {
+    }
+    if (!is_empty && places_.stage.shards_weights() && places_.world_size > 1 &&
+        !places_.is_resident(taken.unit) &&
+        arrays.trained.is_in_reach(places_.bucket_of(taken.unit))) {
       queue.check_calls();  // So that a rank that strays is found as it is with copying.
     }
     auto start = taken.tensors.begin();
@@ -94,6 +98,15 @@ class weight_store {
       *start++ = in_reach ? array.start_of(tensor)
                           : in_buffer(buffer, taken.unit, kind).data() +
                                 array.width().bytes_for(places_.offset_in_unit(tensor));
+    }
+  }
+
+  /// Fills the buffer of a lease whose last handle is going with NaN.
+  void poison(const lease& released) const {
+    if (const std::optional<std::size_t> buffer = prefetcher_.held_by(released)) {
+      for (const segment kind : {segment::trained, segment::frozen}) {
+        queue->poison(in_buffer(*buffer, released.unit, kind));
+      }
     }
   }
 
@@ -230,6 +243,8 @@ class weight_store {
 
   checked_queue queue;
   weight_arrays arrays;
+  /// Whether the weights are just what the caller's buffers held when the optimizer was built.
+  bool is_provisional = false;
 
  private:
   /// An upload waits for nothing but its buffer's event. This puts all later ones after the compute
@@ -251,6 +266,7 @@ class weight_store {
     arrays.frozen.sync();
     exchange_->await_writers();
     initialized_ = true;
+    is_provisional = false;
   }
 
   /// A gather buffer holds a unit's trained segment, and then its frozen one.
@@ -266,18 +282,38 @@ class weight_store {
   void fetch(unit_id unit, std::size_t buffer) const {
     const std::size_t bucket = places_.bucket_of(unit);
     queue->wait(stream::transfer, buffer);
+    if (arrays.trained.is_in_reach(bucket)) {
+      copy_from_arrays(unit, buffer);
+      return;
+    }
     for (const segment kind : {segment::trained, segment::frozen}) {
       const std::span<std::byte> whole = in_buffer(buffer, unit, kind);
       if (arrays.of(kind).offloaded() && !whole.empty()) {
         arrays.of(kind).load_slice(bucket, whole, buffer);
       }
-      exchange_->all_gather(arrays.of(kind), bucket, whole, traffic_kind::weights);
+      exchange_->all_gather(arrays.of(kind), bucket, whole);
     }
     queue->record(stream::transfer, buffer);
   }
 
+  /// With `poison_released`, even a unit that could be read where it is gets a buffer.
+  void copy_from_arrays(unit_id unit, std::size_t buffer) const {
+    for (const tensor_id tensor : places_.model.unit(unit).tensors) {
+      const shard_array& array = arrays.of(places_.segment_of(tensor));
+      const std::size_t size = places_.model.tensor(tensor).size();
+      const any_span to =
+          any_span{array.type(), in_buffer(buffer, unit, places_.segment_of(tensor))}.subspan(
+              places_.offset_in_unit(tensor), size);
+      if (size > 0) {
+        queue->average(stream::compute, {to.type, {array.start_of(tensor), to.bytes.size()}}, to,
+                       {});
+      }
+    }
+  }
+
   const placement& places_;
   std::vector<index_range> waves_;
+  bool poisons_;
   std::unique_ptr<exchange> exchange_;
   lease_table leases_;
   prefetcher prefetcher_;

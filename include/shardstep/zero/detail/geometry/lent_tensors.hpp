@@ -1,0 +1,106 @@
+#pragma once
+
+// Where each tensor lies in the caller's buffers, and the checks on those.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <shardstep/zero/caller_buffers.hpp>
+#include <shardstep/zero/layout.hpp>
+
+namespace shardstep::detail {
+
+class lent_tensors {
+ public:
+  /// Throws `usage_error`, which names the tensor, unless the buffers are those of this model.
+  lent_tensors(const layout& model, const storage_formats& formats, const caller_buffers& lent)
+      : is_one_array(is_flat(lent)), model_(model) {
+    const std::vector<lent_pair>& arrays = arrays_of(lent);
+    if (arrays.size() != (is_one_array ? 1 : model.tensors().size())) {
+      is_one_array ? fail("tensors were added to flat buffers; give two flat arrays, or a list")
+                   : fail("the buffers list ", arrays.size(), " tensors, and the layout has ",
+                          model.tensors().size(), "; add each, in the layout's order");
+    }
+    is_one_array ? cut(arrays[0], formats) : take(arrays, formats);
+    require_disjoint();
+  }
+
+  /// By `index_of` a tensor. A frozen tensor has no gradient.
+  std::vector<std::byte*> weights;
+  std::vector<std::byte*> gradients;
+  bool is_one_array;
+
+ private:
+  struct claim {
+    index_range addresses;
+    std::string name;
+  };
+
+  void check(any_span array, format type, std::size_t size, std::string name) {
+    if (array.size() != size) {
+      fail(name, " have ", array.size(), " elements, where the layout has ", size);
+    }
+    if (size == 0) {
+      return;
+    }
+    if (array.type != type) {
+      fail(name, " are ", format_name(array.type), ", but this precision has them in ",
+           format_name(type), "; choose the precision of your arrays");
+    }
+    const auto address = reinterpret_cast<std::uintptr_t>(array.bytes.data());
+    if (address == 0 || address % array.width() != 0) {
+      fail(name, address == 0 ? " are null" : " start in the middle of an element",
+           "; give the address of the first element");
+    }
+    claims_.push_back({{address, address + array.bytes.size()}, std::move(name)});
+  }
+
+  void cut(const lent_pair& flat, const storage_formats& formats) {
+    const bool omits_frozen = flat.gradients.size() == model_.trainable_parameters();
+    check(flat.weights, formats.working, model_.parameters(), "the flat weights");
+    check(flat.gradients, formats.gradient,
+          omits_frozen ? model_.trainable_parameters() : model_.parameters(), "the flat gradients");
+    std::size_t weight = 0;
+    std::size_t gradient = 0;
+    for (const tensor_id tensor : model_.tensors()) {
+      const tensor_spec& spec = model_.tensor(tensor);
+      weights.push_back(flat.weights.subspan(weight, 0).bytes.data());
+      gradients.push_back(spec.frozen ? nullptr : flat.gradients.subspan(gradient, 0).bytes.data());
+      weight += spec.size();
+      gradient += spec.frozen && omits_frozen ? 0 : spec.size();
+    }
+  }
+
+  void take(const std::vector<lent_pair>& list, const storage_formats& formats) {
+    for (const tensor_id tensor : model_.tensors()) {
+      const tensor_spec& spec = model_.tensor(tensor);
+      const lent_pair& its = list[index_of(tensor)];
+      check(its.weights, formats.working, spec.size(), concat("the weights of '", spec.name, "'"));
+      if (!spec.frozen) {
+        check(its.gradients, formats.gradient, spec.size(),
+              concat("the gradients of '", spec.name, "'"));
+      }
+      weights.push_back(its.weights.bytes.data());
+      gradients.push_back(spec.frozen ? nullptr : its.gradients.bytes.data());
+    }
+  }
+
+  void require_disjoint() {
+    std::ranges::stable_sort(claims_, {}, [](const claim& each) { return each.addresses.begin; });
+    for (std::size_t i = 1; i < claims_.size(); ++i) {
+      if (claims_[i].addresses.begin < claims_[i - 1].addresses.end) {
+        fail(claims_[i - 1].name, " and ", claims_[i].name,
+             " overlap; give each its own memory, and list a tied tensor once");
+      }
+    }
+  }
+
+  const layout& model_;
+  std::vector<claim> claims_;
+};
+
+}  // namespace shardstep::detail
