@@ -89,19 +89,50 @@ std::string difference(const results& actual, const results& expected) {
   return actual.steps == expected.steps ? std::string{none} : "step counts";
 }
 
-rank_loop::rank_loop(group_job run, ss::detail::engine& borrowed, int rank, device_copy copy)
-    : run_(std::move(run)), engine_(borrowed), rank_(rank), copy_(std::move(copy)) {
+rank_options::rank_options(const group_job& run, const device_allocator& allocate)
+    : options(run.options) {
+  if (run.lends != lending::none) {
+    const auto type =
+        std::visit([]<class P>(P /*policy*/) { return ss::detail::format_of<typename P::working>; },
+                   ss::detail::policy_of(run.precision));
+    options.buffers = memory.emplace(run.model, run.lends, type, allocate).buffers;
+  }
+}
+
+rank_loop::rank_loop(group_job run, const rank_options& own, ss::detail::engine& borrowed, int rank,
+                     device_copy copy)
+    : run_(std::move(run)),
+      lent_(own.memory ? &*own.memory : nullptr),
+      engine_(borrowed),
+      rank_(rank),
+      copy_(std::move(copy)) {
   const auto fill = [](ss::tensor_id tensor, std::size_t first, std::span<float> values) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       values[i] = first_weight(ss::index_of(tensor), first + i);
     }
   };
-  engine_.initialize(fill);
+  if (lent_ == nullptr) {
+    engine_.initialize(fill);
+    return;
+  }
+  ss::detail::with_element(engine_.formats().working, [&]<class T>(T /*element*/) {
+    for (std::size_t t = 0; t < lent_->tensors.size(); ++t) {
+      const ss::detail::any_span weights = lent_->tensors[t].weights;
+      std::vector<T> values(weights.size());
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        values[i] = T(first_weight(t, i));
+      }
+      if (!values.empty()) {
+        copy_(weights.bytes.data(), values.data(), weights.bytes.size());
+      }
+    }
+  });
 }
 
 void rank_loop::backward(int iteration, ss::unit_id unit) {
   ss::detail::with_element(engine_.formats().gradient, [&]<class T>(T /*element*/) {
-    ss::unit_view<T> gradients(engine_.open_gradients(unit, ss::gradient_start::unset));
+    ss::unit_view<T> gradients(
+        lent_ == nullptr ? engine_.open_gradients(unit, ss::gradient_start::unset) : nullptr);
     const auto ranks = static_cast<float>(run_.ranks);
     const auto scale = static_cast<float>(engine_.control().scaler.scale());
     for (const ss::tensor_id tensor : run_.model.unit(unit).tensors) {
@@ -117,13 +148,19 @@ void rank_loop::backward(int iteration, ss::unit_id unit) {
         values[i] = T(is_used ? mine * scale : std::numeric_limits<float>::quiet_NaN());
       }
       if (!values.empty()) {
-        copy_(gradients[tensor].data(), values.data(), values.size() * sizeof(T));
+        copy_(lent_ == nullptr ? static_cast<void*>(gradients[tensor].data())
+                               : lent_->tensors[ss::index_of(tensor)].gradients.bytes.data(),
+              values.data(), values.size() * sizeof(T));
       }
       if (!is_used) {
-        gradients.mark_unused(tensor);
+        lent_ == nullptr ? gradients.mark_unused(tensor) : engine_.mark_unused(tensor);
       }
     }
-    engine_.reduce(lease_of(gradients));
+    if (lent_ == nullptr) {
+      engine_.reduce(lease_of(gradients));
+    } else if (ss::index_of(unit) % 2 == 1) {
+      engine_.reduce(unit);  // The others are left to the step.
+    }
   });
 }
 
@@ -157,7 +194,10 @@ tensors rank_loop::gather_all() const {
       for (std::size_t position = 0; position < weights.size(); ++position) {
         std::vector<T> values(weights[position].size());
         if (!values.empty()) {
-          copy_(values.data(), weights[position].data(), weights[position].size_bytes());
+          const void* own =
+              lent_ != nullptr ? lent_->tensors[all.size()].weights.bytes.data() : nullptr;
+          copy_(values.data(), own != nullptr ? own : weights[position].data(),
+                weights[position].size_bytes());
         }
         std::vector<float>& widened = all.emplace_back(values.size());
         std::ranges::transform(values, widened.begin(), [](T x) { return static_cast<float>(x); });
@@ -197,11 +237,15 @@ results rank_loop::finish() {
 }
 
 results run_rank(const group_job& run, ss::communicator_ref ranks, const script& steps) {
+  const rank_options own(run, [](std::size_t bytes) {
+    const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
+    return std::shared_ptr<std::byte>(memory, memory->data());
+  });
   ss::any_optimizer optimizer(run.model, run.rules, run.precision, ss::zero_stage{run.stage}, ranks,
-                              run.options);
+                              own.options);
   ss::job_shape shape{.stage = ss::zero_stage{run.stage},
                       .ranks = run.ranks,
-                      .options = run.options,
+                      .options = own.options,
                       .one_host = true};
   for (const rule& group : run.rules) {
     shape.groups.push_back(ss::parameter_bytes::of(run.precision, group));
@@ -210,7 +254,7 @@ results run_rank(const group_job& run, ss::communicator_ref ranks, const script&
   if (optimizer.memory() != ss::plan_memory(run.model, shape)) {
     throw std::logic_error("the optimizer does not hold what the plan says");
   }
-  rank_loop loop(run, engine_of(optimizer), ranks.rank(),
+  rank_loop loop(run, own, engine_of(optimizer), ranks.rank(),
                  [](void* to, const void* from, std::size_t n) { std::memcpy(to, from, n); });
   return steps(loop);
 }

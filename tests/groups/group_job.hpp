@@ -8,10 +8,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "groups/caller_memory.hpp"
 #include "zero/trainer.hpp"
 
 namespace test::groups {
@@ -36,6 +38,7 @@ struct group_job {
                            .skip_unused = true,
                            .ema_decay = 0.75};
   int iterations = 5;
+  lending lends = lending::none;
 };
 
 /// The same job at a stage, and with all offloaded that can be.
@@ -67,10 +70,19 @@ std::string difference(const results& actual, const results& expected);
 /// Copies to or from the device's memory, in the order of its compute stream, and waits.
 using device_copy = std::function<void(void* to, const void* from, std::size_t bytes)>;
 
+/// The job's `options`, with the memory that it lends, if any.
+struct rank_options {
+  rank_options(const group_job& run, const device_allocator& allocate);
+
+  std::optional<caller_memory> memory;
+  ss::zero_options options;
+};
+
 class rank_loop {
  public:
-  /// Sets the weights.
-  rank_loop(group_job run, ss::detail::engine& borrowed, int rank, device_copy copy);
+  /// Sets the weights. Memory that is lent is reached only through the caller's own pointers.
+  rank_loop(group_job run, const rank_options& own, ss::detail::engine& borrowed, int rank,
+            device_copy copy);
 
   /// Runs the iterations from the optimizer's step count up to `end`.
   void run_to(int end);
@@ -85,6 +97,7 @@ class rank_loop {
   [[nodiscard]] tensors gather_all() const;
 
   group_job run_;
+  const caller_memory* lent_;
   ss::detail::engine& engine_;
   int rank_;
   device_copy copy_;
