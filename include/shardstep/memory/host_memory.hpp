@@ -7,10 +7,9 @@
 #include <memory_resource>
 #include <new>
 
-#include <sys/mman.h>
-
 #include <shardstep/cpu/cache.hpp>
 #include <shardstep/cpu/device.hpp>
+#include <shardstep/system/os/basics.hpp>
 
 namespace shardstep {
 namespace detail {
@@ -32,9 +31,7 @@ class streaming_resource final : public std::pmr::memory_resource {
       return ::operator new(bytes, std::align_val_t{alignment});
     }
     void* base = ::operator new(bytes + stagger_steps * stagger_step, std::align_val_t{huge_page});
-#if defined(MADV_HUGEPAGE)
-    madvise(base, bytes, MADV_HUGEPAGE);  // Advice only: small pages give the same results.
-#endif
+    os::prefer_huge_pages(base, bytes);
     // Each thread counts for itself, since thread ranks allocate at the same time.
     thread_local std::size_t allocated = 0;
     return static_cast<std::byte*>(base) + ((allocated++ % stagger_steps) * stagger_step);

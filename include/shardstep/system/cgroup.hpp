@@ -8,12 +8,14 @@
 #include <cstddef>
 #include <cstdio>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <vector>
 
 #include <shardstep/core/text.hpp>
+#include <shardstep/system/os/basics.hpp>
 
 namespace shardstep::detail {
 
@@ -28,6 +30,20 @@ inline std::string read_text(const std::string& path) {
     text.append(chunk.data(), got);
   }
   return text;
+}
+
+/// The number after `key` and any blanks at the start of a line.
+inline std::optional<std::size_t> number_after(std::string_view text, std::string_view key) {
+  for (std::string_view line : split(text, '\n')) {
+    if (line.starts_with(key)) {
+      line.remove_prefix(std::min(line.find_first_not_of(" \t", key.size()), line.size()));
+      std::size_t number = 0;
+      if (std::from_chars(line.data(), line.data() + line.size(), number).ec == std::errc{}) {
+        return number;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 inline bool lists(std::string_view comma_separated, std::string_view item) {
@@ -69,6 +85,9 @@ inline std::string_view cgroup_path(std::string_view membership, std::string_vie
 /// version 1 and version 2 hierarchies. `root` is put before every path.
 inline std::vector<std::string> cgroup_folders(std::string_view controller,
                                                const std::string& root) {
+  if (!os::has_cgroups) {
+    return {};
+  }
   const std::string membership = read_text(root + "/proc/self/cgroup");
   const std::string mounts = read_text(root + "/proc/self/mountinfo");
   std::vector<std::string> folders;

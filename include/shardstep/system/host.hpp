@@ -7,7 +7,7 @@
 
 #include <unistd.h>
 
-#include <shardstep/system/cgroup.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -19,7 +19,7 @@ inline std::string host_name() {
 
 /// It is the same in every container on a host, and different on any other.
 inline std::string host_id() {
-  const std::string id = read_text("/proc/sys/kernel/random/boot_id");
+  const std::string id = os::boot_id();
   return id.empty() ? host_name() : id;
 }
 

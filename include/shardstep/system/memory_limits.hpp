@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -15,11 +14,11 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <shardstep/core/error.hpp>
 #include <shardstep/system/cgroup.hpp>
+#include <shardstep/system/os.hpp>
 #include <shardstep/system/sizes.hpp>
 #include <shardstep/system/thread_limits.hpp>
 
@@ -49,20 +48,6 @@ struct memory_limit {
 };
 
 namespace detail {
-
-/// The number after `key` and any blanks at the start of a line.
-inline std::optional<std::size_t> number_after(std::string_view text, std::string_view key) {
-  for (std::string_view line : split(text, '\n')) {
-    if (line.starts_with(key)) {
-      line.remove_prefix(std::min(line.find_first_not_of(" \t", key.size()), line.size()));
-      std::size_t number = 0;
-      if (std::from_chars(line.data(), line.data() + line.size(), number).ec == std::errc{}) {
-        return number;
-      }
-    }
-  }
-  return std::nullopt;
-}
 
 constexpr std::size_t less_or_zero(std::size_t from, std::size_t taken) {
   return from - std::min(from, taken);
@@ -119,9 +104,9 @@ inline void add_cgroup_limits(const std::string& folder, std::vector<memory_limi
 /// The limits that files under `root` set on this process. Swap is not counted on.
 inline std::vector<memory_limit> kernel_memory_limits(const std::string& root) {
   std::vector<memory_limit> limits;
-  if (const auto kib = number_after(read_text(root + "/proc/meminfo"), "MemAvailable:")) {
-    limits.push_back({.source = "the host's memory (MemAvailable in /proc/meminfo)",
-                      .available = less_page_tables(saturating_product(*kib, 1024)),
+  if (const std::optional<std::size_t> bytes = os::available_memory(root)) {
+    limits.push_back({.source = concat("the host's memory (", os::this_system.memory_source, ")"),
+                      .available = less_page_tables(*bytes),
                       .scope = "host"});
   }
   for (const std::string& folder : cgroup_folders("memory", root)) {
@@ -145,7 +130,7 @@ inline std::string_view advice_on(int code, std::string_view usual) {
     case EMFILE:
       return "raise the limit on open files with ulimit -n, or close some";
     case ENFILE:
-      return "the whole system has too many files open, so raise fs.file-max";
+      return os::this_system.advice_on_open_files;
     case ENOMEM:
       return "the kernel is short of memory, so leave more of it free";
     default:
@@ -178,29 +163,27 @@ inline std::optional<memory_limit> slurm_memory_limit(std::size_t resident_bytes
 /// Everything that bounds what this process can allocate now, each counted for one rank.
 [[nodiscard]] inline std::vector<memory_limit> current_memory_limits() {
   errno = 0;
-  const std::string status = detail::read_text("/proc/self/status");
-  if (status.empty() && (errno == EMFILE || errno == ENFILE)) {  // No limit could be read either.
+  const detail::os::process_memory used = detail::os::memory_in_use();
+  // With no descriptor to spare, no limit could be read either.
+  if (used.address_space == 0 && (errno == EMFILE || errno == ENFILE)) {
     const int cause = errno;
     detail::fail<io_error>("cannot read the limits on memory: ", detail::describe_errno(cause),
                            "; ", detail::advice_on(cause, ""));
   }
-  const auto used = [&](std::string_view key) {
-    return detail::number_after(status, key).value_or(0) * 1024;
-  };
   std::vector<memory_limit> limits = detail::kernel_memory_limits("");
-  if (const std::optional<memory_limit> slurm = detail::slurm_memory_limit(used("VmRSS:"))) {
+  if (const std::optional<memory_limit> slurm = detail::slurm_memory_limit(used.resident)) {
     limits.push_back(*slurm);
   }
-  const auto add = [&](decltype(RLIMIT_AS) which, std::string_view key, const char* source) {
+  const auto add = [&](decltype(RLIMIT_AS) which, std::size_t taken, const char* source) {
     if (const std::optional<std::size_t> limit = detail::soft_limit(which)) {
       limits.push_back({.kind = resource::address_space,
                         .source = source,
-                        .available = detail::less_or_zero(*limit, used(key)),
+                        .available = detail::less_or_zero(*limit, taken),
                         .scope = detail::this_process()});
     }
   };
-  add(RLIMIT_AS, "VmSize:", "the address-space limit (ulimit -v)");
-  add(RLIMIT_DATA, "VmData:", "the data-size limit (ulimit -d)");
+  add(RLIMIT_AS, used.address_space, "the address-space limit (ulimit -v)");
+  add(RLIMIT_DATA, used.data, "the data-size limit (ulimit -d)");
   return limits;
 }
 
@@ -213,11 +196,9 @@ struct folder_limits {
 
 /// The limits of `folder`, or of its nearest existing parent if it is yet to be made.
 [[nodiscard]] inline folder_limits current_folder_limits(const std::string& folder) {
-  constexpr std::uint32_t tmpfs = 0x0102'1994;
-  constexpr std::uint32_t ramfs = 0x8584'58f6;
   std::string existing = folder;
-  struct statfs space{};
-  while (statfs(existing.c_str(), &space) != 0) {
+  std::optional<detail::os::file_system> space = detail::os::file_system_of(existing);
+  while (!space) {
     if (errno != ENOENT || existing == ".") {
       detail::fail<io_error>("cannot use the folder '", folder,
                              "': ", detail::describe_errno(errno), "; choose another");
@@ -225,18 +206,17 @@ struct folder_limits {
     const std::size_t slash = existing.rfind('/');
     existing =
         slash == std::string::npos ? "." : existing.substr(0, std::max<std::size_t>(slash, 1));
+    space = detail::os::file_system_of(existing);
   }
-  const auto type = static_cast<std::uint32_t>(space.f_type);
-  folder_limits found{.limits = {}, .in_memory = type == tmpfs || type == ramfs};
+  folder_limits found{.limits = {}, .in_memory = space->in_memory};
   struct stat status{};
   if (stat(existing.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) {
     detail::fail<io_error>("cannot use the folder '", folder, "': it is a file; choose another");
   }
-  if (space.f_blocks > 0) {
+  if (const std::optional<std::size_t> free_bytes = space->free_bytes) {
     found.limits.push_back({.kind = resource::disk,
                             .source = detail::concat("the free space in '", folder, "'"),
-                            .available = detail::saturating_product(
-                                space.f_bavail, static_cast<std::size_t>(space.f_frsize)),
+                            .available = *free_bytes,
                             .scope = detail::concat("disk ", status.st_dev)});
   }
   return found;

@@ -18,6 +18,7 @@
 #include <shardstep/core/error.hpp>
 #include <shardstep/system/descriptor.hpp>
 #include <shardstep/system/memory_limits.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -27,6 +28,9 @@ inline constexpr const char* shared_folder = "/dev/shm";
 /// keeps sparse files in the same folder, and dies of SIGBUS if it finds no room to fill them.
 inline std::string shortage_of_shared_memory(std::size_t bytes, std::size_t processes) {
   constexpr std::size_t left_for_mpi = std::size_t{16} << 20U;
+  if (!os::this_system.obstacle_to_sharing.empty()) {
+    return std::string(os::this_system.obstacle_to_sharing);
+  }
   const folder_limits folder = current_folder_limits(shared_folder);
   if (!folder.in_memory) {
     return concat(shared_folder, " is not a folder in memory");
@@ -54,7 +58,7 @@ class shared_file {
 
   /// Makes a file of zeros, none of which is reserved yet.
   explicit shared_file(std::size_t bytes)
-      : file_(open(shared_folder, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600)), bytes_(bytes) {
+      : file_(os::open_nameless_file(shared_folder)), bytes_(bytes) {
     check(file_.get() >= 0, "make a file in");
     require_size_allowed();
     check(ftruncate(file_.get(), static_cast<off_t>(bytes)) == 0, "grow a file in");
@@ -69,15 +73,14 @@ class shared_file {
   [[nodiscard]] address where() const {
     struct stat status{};
     check(fstat(file_.get(), &status) == 0, "look at a file in");
-    return {getpid(), file_.get(), status.st_dev, status.st_ino};
+    return {getpid(), file_.get(), static_cast<std::uint64_t>(status.st_dev), status.st_ino};
   }
 
   /// Allocates the pages of a range now. Touching one that the folder has no room for is SIGBUS.
   void reserve(index_range range) const {
     // A signal undoes a whole call, so short calls get through where a long one never might.
     for_each_chunk(range, std::size_t{1} << 22U, [&](index_range part) {
-      while (fallocate(file_.get(), 0, static_cast<off_t>(part.begin),
-                       static_cast<off_t>(part.size())) != 0) {
+      while (!os::allocate(file_.get(), part)) {
         check(errno == EINTR, "reserve memory in");
       }
     });
@@ -88,7 +91,7 @@ class shared_file {
   [[nodiscard]] std::shared_ptr<std::byte> map() const {
     void* start = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
     check(start != MAP_FAILED, "map a file in");
-    madvise(start, bytes_, MADV_DONTFORK);
+    os::withhold_from_children(start, bytes_);
     return {static_cast<std::byte*>(start),
             [size = bytes_](std::byte* memory) { munmap(memory, size); }};
   }

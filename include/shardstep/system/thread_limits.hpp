@@ -9,15 +9,13 @@
 #include <string>
 #include <string_view>
 
-#include <sched.h>
-#include <unistd.h>
-
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
 
 #include <shardstep/core/text.hpp>
 #include <shardstep/system/cgroup.hpp>
+#include <shardstep/system/os/basics.hpp>
 
 namespace shardstep {
 
@@ -99,19 +97,14 @@ inline int local_processes() {
   return 1;
 }
 
-inline int affinity_cpus([[maybe_unused]] int otherwise) {
+inline int affinity_cpus(int otherwise) {
 #if defined(_OPENMP)
   // Under OMP_PROC_BIND the runtime pins this thread to one CPU, but remembers the whole set.
   if (omp_get_proc_bind() != omp_proc_bind_false) {
     return omp_get_num_procs();
   }
 #endif
-#if defined(__linux__)
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : otherwise;
-#else
-  return otherwise;
-#endif
+  return os::bound_cpus().value_or(otherwise);
 }
 
 inline int openmp_threads() {
@@ -123,7 +116,7 @@ inline int openmp_threads() {
 }
 
 inline int shared_cpus_of_this_process() {
-  static const int cpus = shared_cpus(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)), "");
+  static const int cpus = shared_cpus(os::cpu_count(), "");
   return cpus;
 }
 

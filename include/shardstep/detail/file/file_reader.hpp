@@ -8,18 +8,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include <shardstep/core/checksum.hpp>
 #include <shardstep/detail/file/double_buffer.hpp>
 #include <shardstep/detail/file/file_errors.hpp>
 #include <shardstep/system/host.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -42,7 +43,7 @@ class file_reader final : open_file {
         buffers_(size_) {
     set_direct(true);
     // The kernel's own reading ahead would cache pages that we never release.
-    posix_fadvise(descriptor(), 0, 0, POSIX_FADV_RANDOM);
+    os::stop_reading_ahead(descriptor());
   }
 
   [[nodiscard]] const std::string& path() const { return path_; }
@@ -58,8 +59,8 @@ class file_reader final : open_file {
     if (!S_ISREG(status.st_mode)) {
       fail_damaged(path_, "it is not a regular file");
     }
-    return {static_cast<std::size_t>(status.st_size),
-            {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}};
+    const timespec written = os::time_of_last_write(status);
+    return {static_cast<std::size_t>(status.st_size), {written.tv_sec, written.tv_nsec}};
   }
 
   /// A checksum that two ranks have in common only if they have opened one and the same file, as it
@@ -67,18 +68,14 @@ class file_reader final : open_file {
   /// host and the device are left out.
   [[nodiscard]] std::uint64_t identity() const {
     struct stat status{};
-    struct statfs system{};
-    if (fstat(descriptor(), &status) != 0 || fstatfs(descriptor(), &system) != 0) {
+    const std::optional<os::file_system> system = os::file_system_of(descriptor());
+    if (!system || fstat(descriptor(), &status) != 0) {
       fail_to_read(errno);
     }
-    // NFS, Lustre, GPFS, BeeGFS and CephFS.
-    constexpr std::array<std::uint32_t, 5> shared{0x6969, 0x0bd0'0bd0, 0x4750'4653, 0x1983'0326,
-                                                  0x00c3'6400};
-    const bool is_shared =
-        std::ranges::count(shared, static_cast<std::uint32_t>(system.f_type)) > 0;
-    return checksum(concat(is_shared ? "" : concat(host_id(), " ", status.st_dev), " ",
-                           status.st_ino, " ", status.st_size, " ", status.st_ctim.tv_sec, " ",
-                           status.st_ctim.tv_nsec));
+    const timespec changed = os::time_of_last_change(status);
+    return checksum(concat(system->is_shared ? "" : concat(host_id(), " ", status.st_dev), " ",
+                           status.st_ino, " ", status.st_size, " ", changed.tv_sec, " ",
+                           changed.tv_nsec));
   }
 
   /// Calls `take(span)` with consecutive parts of the range `bytes`. If the caller will go on
@@ -139,7 +136,7 @@ class file_reader final : open_file {
   void transfer(io_request request) const override {
     open_file::transfer(request);
     if (!is_direct()) {
-      release_cached_pages(request.offset, request.memory.size());
+      os::release_cached_pages(descriptor(), request.offset, request.memory.size());
     }
   }
 

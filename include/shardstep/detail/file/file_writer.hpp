@@ -15,6 +15,7 @@
 
 #include <shardstep/detail/file/double_buffer.hpp>
 #include <shardstep/detail/file/locked_file.hpp>
+#include <shardstep/system/os.hpp>
 #include <shardstep/system/sizes.hpp>
 
 namespace shardstep::detail {
@@ -65,10 +66,10 @@ class file_writer final : locked_file, open_file {
   void finish() {
     start_writing();
     buffers_.swap();
-    if (fsync(descriptor()) != 0) {
+    if (!os::make_durable(descriptor())) {
       fail_on_file("write", path());
     }
-    release_cached_pages(0, 0);
+    os::release_cached_pages(descriptor(), 0, 0);
     keep();
   }
 
@@ -90,10 +91,10 @@ class file_writer final : locked_file, open_file {
     }
     open_file::transfer(request);
     if (!is_tail && !is_direct()) {
-      if (fdatasync(descriptor()) != 0) {  // Only clean pages can be released.
+      if (!os::write_back(descriptor())) {  // Only clean pages can be released.
         fail_on_file("write", path());
       }
-      release_cached_pages(request.offset, request.memory.size());
+      os::release_cached_pages(descriptor(), request.offset, request.memory.size());
     }
   }
 

@@ -17,6 +17,7 @@
 
 #include <shardstep/detail/file/file_errors.hpp>
 #include <shardstep/system/descriptor.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -101,7 +102,7 @@ inline void refresh_folders(const std::string& path) {
 
 /// Writes a folder's list of names to the disk, if its file system supports that.
 inline void sync_folder(const std::string& folder, const owned_descriptor& opened) {
-  if (fsync(opened.get()) != 0 && errno != EINVAL) {
+  if (!os::make_durable(opened.get()) && errno != EINVAL) {
     fail_on_file("write the folder", folder);
   }
 }

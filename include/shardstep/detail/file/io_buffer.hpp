@@ -14,6 +14,7 @@
 
 #include <shardstep/core/blocks.hpp>
 #include <shardstep/memory/allocation.hpp>
+#include <shardstep/system/os/basics.hpp>
 
 namespace shardstep::detail {
 
@@ -43,7 +44,7 @@ class io_buffer {
     }
     mapped_ = {start, unmap{bytes}};
     aligned_ = {static_cast<std::byte*>(start), bytes};
-    madvise(start, bytes, MADV_HUGEPAGE);  // A transfer then has fewer pages to pin.
+    os::prefer_huge_pages(start, bytes);  // A transfer then has fewer pages to pin.
   }
 
   static constexpr std::size_t footprint(std::size_t bytes) {

@@ -9,16 +9,17 @@
 // Files use direct I/O where they can, because the page cache counts against a container's memory.
 // They are never mapped, so that a disk's failure is an exception and not a signal.
 
+#include <algorithm>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <shardstep/system/descriptor.hpp>
 #include <shardstep/system/memory_limits.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -47,13 +48,14 @@ class open_file {
   virtual ~open_file() = default;
 
   [[nodiscard]] int descriptor() const { return file_.get(); }
-  [[nodiscard]] bool is_direct() const { return (fcntl(descriptor(), F_GETFL) & O_DIRECT) != 0; }
+  [[nodiscard]] bool is_direct() const { return os::is_direct(descriptor()); }
 
   /// Carries out all of `request`, or throws `io_error`. Some file systems accept O_DIRECT and then
   /// refuse the transfers; the file then goes through the page cache from here on.
   virtual void transfer(io_request request) const {
     while (request.memory.size() > request.padding) {
-      const std::span<std::byte> memory = request.memory;
+      const std::span<std::byte> memory =
+          request.memory.first(std::min(request.memory.size(), os::this_system.longest_transfer));
       const auto offset = static_cast<off_t>(request.offset);
       const ssize_t moved = request.direction == io_direction::read
                                 ? pread(descriptor(), memory.data(), memory.size(), offset)
@@ -72,29 +74,21 @@ class open_file {
 
   /// Turns direct I/O on or off, if the file system allows. Returns whether that changed anything.
   bool set_direct(bool direct) const {  // NOLINT(modernize-use-nodiscard): few callers care
-    const int flags = fcntl(descriptor(), F_GETFL);
-    const int wanted = direct ? flags | O_DIRECT : flags & ~O_DIRECT;
-    return wanted != flags && fcntl(descriptor(), F_SETFL, wanted) == 0;
+    return os::set_direct(descriptor(), direct);
   }
 
-  /// Reserves disk space for the first `bytes`. Returns 0, an error number, or `past_size_limit` if
-  /// a file of that size would get the process killed by SIGXFSZ.
+  /// Reserves disk space for an empty file to have `bytes`. Returns 0, an error number, or
+  /// `past_size_limit` if a file of that size would get the process killed by SIGXFSZ.
   [[nodiscard]] int reserve(std::size_t bytes) const {
     if (bytes > soft_limit(RLIMIT_FSIZE).value_or(SIZE_MAX)) {
       return past_size_limit;
     }
-    while (fallocate(descriptor(), 0, 0, static_cast<off_t>(bytes)) != 0) {
+    while (!os::allocate(descriptor(), {0, bytes})) {
       if (errno != EINTR) {
         return errno;
       }
     }
     return 0;
-  }
-
-  /// Drops the clean pages of a range from the page cache. A size of 0 means "to the end".
-  void release_cached_pages(std::size_t offset, std::size_t size) const {
-    posix_fadvise(descriptor(), static_cast<off_t>(offset), static_cast<off_t>(size),
-                  POSIX_FADV_DONTNEED);
   }
 
  private:

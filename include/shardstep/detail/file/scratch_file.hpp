@@ -16,6 +16,7 @@
 #include <shardstep/detail/file/folders.hpp>
 #include <shardstep/detail/file/io_buffer.hpp>
 #include <shardstep/detail/file/open_file.hpp>
+#include <shardstep/system/os.hpp>
 
 namespace shardstep::detail {
 
@@ -34,7 +35,7 @@ class scratch_file final : public open_file {
     if (cause != 0 && cause != EOPNOTSUPP && cause != ENOSYS && cause != EINVAL) {
       fail_to("reserve", bytes, cause);
     }
-    // Where fallocate is not supported, only writing the whole file reserves it. Elsewhere one
+    // Where allocating is not supported, only writing the whole file reserves it. Elsewhere one
     // block is written, to learn now whether direct transfers work.
     set_direct(try_direct);
     for_each_chunk({0, cause == 0 ? io_alignment : bytes}, zeros.size(), [&](index_range chunk) {
@@ -46,7 +47,7 @@ class scratch_file final : public open_file {
 
   /// A write through the page cache can fail after it has returned. This throws if one did.
   void confirm_writes() const {
-    if (!is_direct() && fdatasync(descriptor()) != 0) {
+    if (!is_direct() && !os::write_back(descriptor())) {
       fail_to("write", bytes_, errno);
     }
   }
@@ -58,7 +59,7 @@ class scratch_file final : public open_file {
       make_folders(folder);
     } catch (const io_error&) {  // NOLINT(bugprone-empty-catch): if it matters, opening fails too
     }
-    int number = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    int number = os::open_nameless_file(folder.c_str());
     if (number < 0) {  // Not every file system has nameless files.
       std::string path = folder + "/shardstep-XXXXXX";
       if (number = mkostemp(path.data(), O_CLOEXEC); number >= 0) {
