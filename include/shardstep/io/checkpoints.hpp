@@ -53,6 +53,7 @@ std::optional<loaded_checkpoint> load_latest_into(engine& optimizer,
 template <zero_optimizer Optimizer>
 std::filesystem::path save_checkpoint(Optimizer& optimizer, const std::filesystem::path& folder,
                                       const save_options& options = {}) {
+  engine_of(optimizer).files.before_saving();
   return detail::save_from(engine_of(optimizer), folder, options);
 }
 
@@ -61,7 +62,9 @@ std::filesystem::path save_checkpoint(Optimizer& optimizer, const std::filesyste
 /// stands in for `initialize`. Every byte is verified before anything changes.
 template <zero_optimizer Optimizer>
 loaded_checkpoint load_checkpoint(Optimizer& optimizer, const std::filesystem::path& path) {
-  return detail::load_into(engine_of(optimizer), path);
+  loaded_checkpoint loaded = detail::load_into(engine_of(optimizer), path);
+  engine_of(optimizer).files.after_loading({});
+  return loaded;
 }
 
 /// Collective. Loads the latest checkpoint in `folder` that is not damaged, or `folder` itself if
@@ -69,7 +72,11 @@ loaded_checkpoint load_checkpoint(Optimizer& optimizer, const std::filesystem::p
 template <zero_optimizer Optimizer>
 [[nodiscard]] std::optional<loaded_checkpoint> load_latest_checkpoint(
     Optimizer& optimizer, const std::filesystem::path& folder) {
-  return detail::load_latest_into(engine_of(optimizer), folder);
+  std::optional<loaded_checkpoint> loaded = detail::load_latest_into(engine_of(optimizer), folder);
+  if (loaded) {
+    engine_of(optimizer).files.after_loading({});
+  }
+  return loaded;
 }
 
 /// The checkpoints in a folder, the latest first, without verifying them. Not collective.

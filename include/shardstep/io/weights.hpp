@@ -47,7 +47,9 @@ void export_from(engine& optimizer, const std::filesystem::path& file, format el
 template <zero_optimizer Optimizer>
 loaded_weights load_weights(Optimizer& optimizer, const std::filesystem::path& path,
                             const load_weights_options& options = {}) {
-  return detail::load_weights_into(engine_of(optimizer), path, options);
+  loaded_weights loaded = detail::load_weights_into(engine_of(optimizer), path, options);
+  engine_of(optimizer).files.after_loading(loaded.missing);
+  return loaded;
 }
 
 /// Collective. Writes the full-precision weights, rounded to `Element`, as one ordinary safetensors
@@ -55,6 +57,7 @@ loaded_weights load_weights(Optimizer& optimizer, const std::filesystem::path& p
 template <element_type Element = float, zero_optimizer Optimizer>
 void export_weights(Optimizer& optimizer, const std::filesystem::path& file,
                     const export_options& options = {}) {
+  engine_of(optimizer).files.before_saving();
   detail::export_from(engine_of(optimizer), file, detail::format_of<Element>, options);
 }
 

@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -62,6 +63,13 @@ struct run_history {
   std::vector<std::string> damaged{};
 };
 
+/// How an adapter that keeps state of its own takes part in checkpoints and weight files. Both are
+/// collective. The second gets the names of the tensors that the file lacked.
+struct file_hooks {
+  std::function<void()> before_saving = [] {};
+  std::function<void(std::span<const std::string>)> after_loading = [](auto /*missing*/) {};
+};
+
 /// It never moves, so its parts refer to each other, and queued work refers to them.
 class engine {
  public:
@@ -91,6 +99,16 @@ class engine {
   void adopt_weights();
   void reduce(unit_id unit);
   void mark_unused(tensor_id tensor);
+
+  // For adapters.
+  /// Collective. Sets a whole frozen tensor to rank 0's `values`, even while the EMA is swapped in.
+  void write_frozen(tensor_id tensor, std::span<float> values);
+  /// Whether every gather of a unit gives the same addresses, which stay good after its release.
+  [[nodiscard]] bool keeps_weights_in_place() const {
+    return !split_.stage().shards_weights() && !poisons_;
+  }
+  [[nodiscard]] int gpu() const { return gpu_; }
+  file_hooks files;
 
   // The parts of a step, for containers.
   void require_updatable() const;

@@ -335,6 +335,16 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
       [&] { weights_->write(target, values); });
 }
 
+SHARDSTEP_DETAIL_BODY void engine::write_frozen(tensor_id tensor, std::span<float> values) {
+  const gpu_scope here = enter();
+  const piece target = checked_piece(split_.layout(), tensor, 0, values.size());
+  weights_->require_none_gathered("write");
+  lockstep_->call(call_on(operation::write, target), [&] {
+    lockstep_->communicate([&] { lockstep_->ranks().broadcast(as_writable_bytes(values), 0); });
+    weights_->write(target, values);
+  });
+}
+
 SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tensor,
                                               std::size_t first, std::span<float> values) {
   const gpu_scope here = enter();
