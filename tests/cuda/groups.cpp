@@ -11,13 +11,14 @@ namespace test::groups {
 
 results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks) {
   const stream queue;
+  const rank_options own(run, allocate_on_device);
   const auto run_with = [&]<class Rule, class Precision>(const Rule& rules, Precision /*policy*/) {
     ss::sharded_optimizer<Rule, Precision, ss::zero_stage, ss::cuda> optimizer(
-        run.model, rules, ss::zero_stage{run.stage}, ranks, run.options, ss::cuda{.stream = queue});
+        run.model, rules, ss::zero_stage{run.stage}, ranks, own.options, ss::cuda{.stream = queue});
     const auto copy = [&](void* to, const void* from, std::size_t bytes) {
       copy_now(queue, to, from, bytes);
     };
-    return rank_loop(run, engine_of(optimizer), ranks.rank(), copy).finish();
+    return rank_loop(run, own, engine_of(optimizer), ranks.rank(), copy).finish();
   };
   if (run.rules.size() == 1) {
     return run_with(std::get<ss::lamb>(run.rules[0]), ss::precision::mixed_bf16{});

@@ -73,6 +73,19 @@ TEST_CASE("and the same bits at every stage and offload") {
   }
 }
 
+TEST_CASE("and in the caller's own device memory, and with poison") {
+  const group_job base{.precision = ss::precision_id::mixed_bf16, .iterations = 2};
+  const results expected = on_one_gpu(base);
+  group_job poisoned = at(base, 3, 2);
+  poisoned.options.poison_released = true;
+  for (const group_job& run :
+       {lent(at(base, 0, 2), lending::list), lent(at(base, 1, 2), lending::flat),
+        lent(offloaded(at(base, 1, 2), ss::tier::host), lending::flat), poisoned}) {
+    CAPTURE(run.lends);
+    check_on_gpu(run, expected);
+  }
+}
+
 TEST_CASE("LAMB's first pass reads gradients that went to the host early") {
   group_job base{
       .model = {}, .rules = {ss::lamb{.lr = 0.05}}, .precision = ss::precision_id::mixed_bf16};

@@ -16,11 +16,6 @@
 namespace test::groups {
 namespace {
 
-group_job lent(group_job run, lending how) {
-  run.lends = how;
-  return run;
-}
-
 TEST_CASE("the caller's buffers give the bits of the library's own") {
   const scratch_folder folder;
   for (const ss::precision_id precision :

@@ -44,6 +44,11 @@ struct group_job {
 /// The same job at a stage, and with all offloaded that can be.
 group_job at(group_job run, int stage, int ranks);
 group_job offloaded(group_job run, ss::tier where, const std::string& folder = {});
+/// The same job on buffers that the trainer owns.
+inline group_job lent(group_job run, lending how) {
+  run.lends = how;
+  return run;
+}
 std::string name_of(const group_job& run);
 
 // tests/fixtures/make_pytorch_groups.py has the same three.

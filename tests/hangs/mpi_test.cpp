@@ -58,9 +58,13 @@ TEST_CASE("MPI gives the bits of thread ranks") {
   CHECK(differences == std::vector(differences.size(), std::string{none}));
 }
 
-TEST_CASE("so do groups with LAMB and Muon, which move whole tensors") {
-  groups::group_job run = groups::at({.iterations = 2}, GENERATE(0, 3), 2);
-  run.options.share_memory = GENERATE(true, false);
+TEST_CASE("so do groups with LAMB and Muon, and the caller's buffers") {
+  groups::group_job run = groups::at({.iterations = 2}, GENERATE(0, 1, 3), 2);
+  if (run.stage == 1) {
+    run.lends = GENERATE(groups::lending::flat, groups::lending::list);
+  } else {
+    run.options.share_memory = GENERATE(true, false);
+  }
   const groups::results expected = groups::on_cpu(run);
   const auto differences = launch_mpi(run.ranks, {}, [&](ss::communicator_ref ranks, const auto&) {
     return groups::difference(groups::run_rank(run, ranks), expected);
