@@ -2,16 +2,21 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include <shardstep/zero/layout.hpp>
 
 namespace bench {
 
-/// `count` units, each of one tensor with `size` elements.
-inline shardstep::layout equal_units(std::size_t count, std::size_t size) {
+/// `count` units, each of `tensors` tensors with `size` elements.
+inline shardstep::layout equal_units(std::size_t count, std::size_t size, std::size_t tensors = 1) {
   shardstep::layout layout;
   for (std::size_t unit = 0; unit < count; ++unit) {
-    layout.add_unit(std::to_string(unit), {{.name = std::to_string(unit), .shape = {size}}});
+    std::vector<shardstep::tensor_spec> specs;
+    for (std::size_t i = 0; i < tensors; ++i) {
+      specs.push_back({.name = std::to_string((unit * tensors) + i), .shape = {size}});
+    }
+    layout.add_unit(std::to_string(unit), specs);
   }
   return layout;
 }

@@ -21,6 +21,7 @@ Settings = dict[str, dict[str, Any]]
 # A transport and an exchange, by the name that the tables give them.
 WAYS = {
     "threads, in place": ("threads", "in-place"),
+    "threads, copying": ("threads", "copying"),
     "MPI, in place": ("shm", "in-place"),
     "MPI, copying": ("shm", "copying"),
     "MPI, copying over TCP": ("tcp", "copying"),
@@ -127,6 +128,15 @@ def report_alone(program: Path) -> None:
             print_by_stage(way, scenario, "{ratio:.3f}")
 
 
+def report_lending(program: Path) -> None:
+    """The caller's buffers, over the library's own with the copying exchange."""
+    print_head("The caller's buffers", "stage 0", "stage 1")
+    for way in ("threads, copying", "MPI, copying", "MPI, copying over TCP"):
+        for scenario in ("lent-blocks", "lent-odd-sizes", "lent-list"):
+            runs = (run_ours(program, way, scenario, stage) for stage in (0, 1))
+            print_row(f"{way}, {scenario}", *(f"{run['ratio']:.2f}" for run in runs))
+
+
 def report_against(peers: Settings, program: Path, way: str) -> None:
     """Our runs take turns with the peers', so that all meet the same load on the machine."""
     print_head("Setting", "ns per parameter", "host bytes per parameter")
@@ -153,10 +163,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="zero_benchmark")
     parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--lent", action="store_true", help="only the caller's buffers")
     arguments = parser.parse_args()
     if arguments.peers:
         report_against(peers_on_shared_memory(), arguments.program, "MPI, in place")
         report_against(peers_over_tcp(), arguments.program, "MPI, copying over TCP")
+    elif arguments.lent:
+        report_lending(arguments.program)
     else:
         report_alone(arguments.program)
 

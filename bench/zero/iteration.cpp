@@ -30,15 +30,34 @@ using seconds = std::chrono::duration<double>;
 constexpr int thread_ranks = 2;
 constexpr const char* usage =
     "usage: zero_benchmark threads|mpi in-place|copying SCENARIO STAGE\n"
-    "SCENARIO is iteration, bare-step, no-overlap, small-units, checks or idle-passes\n";
+    "SCENARIO is iteration, bare-step, no-overlap, small-units, checks, idle-passes,\n"
+    "lent-blocks, lent-odd-sizes or lent-list\n";
 
 struct workload {
   std::size_t units = 32;
-  std::size_t unit_size = std::size_t{2048} * 2048;
+  std::size_t tensor_size = std::size_t{2048} * 2048;
   ss::zero_options options{.max_grad_norm = 1.0};
   /// How long the thread idles for each unit and pass, as it would while a device computes.
   seconds idle{0};
+  std::size_t tensors_in_unit = 1;
+
+  [[nodiscard]] ss::layout layout() const {
+    return bench::equal_units(units, tensor_size, tensors_in_unit);
+  }
 };
+
+using optimizer_type = ss::sharded_optimizer<ss::adamw, ss::precision::mixed_bf16, ss::zero_stage>;
+
+/// Stands for a backward pass. memset writes both bytes of a gradient, and 0x3a3a is 7e-4.
+void fill_gradients(std::span<ss::bf16> values, float activation) {
+  std::memset(static_cast<void*>(values.data()), activation > 0 ? 0x3a : 0xba, values.size_bytes());
+}
+
+void step_or_throw(optimizer_type& optimizer) {
+  if (optimizer.step().skipped) {
+    throw std::logic_error("a step was skipped, so its time means nothing");
+  }
+}
 
 /// Seconds on the slowest rank.
 template <class Work>
@@ -52,7 +71,7 @@ double time_on_all(ss::communicator_ref ranks, Work work) {
 class bare_step {
  public:
   bare_step(const workload& work, ss::communicator_ref ranks)
-      : size_(work.units * work.unit_size / static_cast<std::size_t>(ranks.size())),
+      : size_(work.layout().parameters() / static_cast<std::size_t>(ranks.size())),
         tensors_(bench::tensor<ss::adamw, ss::precision::mixed_bf16>::make(
             device_, 1, size_, ss::default_memory(device_))) {}
 
@@ -74,8 +93,7 @@ class job {
  public:
   job(const workload& work, int stage, ss::communicator_ref ranks)
       : idle_(work.idle),
-        optimizer_(bench::equal_units(work.units, work.unit_size), {}, ss::zero_stage{stage}, ranks,
-                   work.options, {.threads = 1}) {
+        optimizer_(work.layout(), {}, ss::zero_stage{stage}, ranks, work.options, {.threads = 1}) {
     optimizer_.initialize([](ss::tensor_id, std::size_t, std::span<float> values) {
       std::fill(values.begin(), values.end(), 0.5F);
     });
@@ -100,25 +118,65 @@ class job {
       activation += static_cast<float>(weights[0][0]);
       std::this_thread::sleep_for(idle_);
     }
-    // Both bytes of a gradient, so that memset can write it: 0x3a3a is 7e-4.
-    const int gradient_byte = activation > 0 ? 0x3a : 0xba;
     for (std::size_t left = units.size(); left > 0; --left) {
       const ss::unit_id unit = units[left - 1];
       const auto weights = optimizer_.gather(unit);
       auto gradients = optimizer_.gradients(unit, ss::gradient_start::unset);
-      const std::span<ss::bf16> values = gradients[0];
-      std::memset(static_cast<void*>(values.data()), gradient_byte, values.size_bytes());
+      for (std::size_t i = 0; i < gradients.size(); ++i) {
+        fill_gradients(gradients[i], activation);
+      }
       std::this_thread::sleep_for(idle_);
       optimizer_.reduce(std::move(gradients));
     }
-    if (optimizer_.step().skipped) {
-      throw std::logic_error("a step was skipped, so its time means nothing");
-    }
+    step_or_throw(optimizer_);
   }
 
  private:
   seconds idle_;
-  ss::sharded_optimizer<ss::adamw, ss::precision::mixed_bf16, ss::zero_stage> optimizer_;
+  optimizer_type optimizer_;
+};
+
+/// The same iteration on the trainer's own two arrays, which it lends whole or as a list.
+class lending_job {
+ public:
+  lending_job(const workload& work, bool as_list, int stage, ss::communicator_ref ranks)
+      : weights_(device_, work.layout().parameters()),
+        gradients_(device_, weights_.size()),
+        optimizer_(work.layout(), {}, ss::zero_stage{stage}, ranks, lending(work, as_list),
+                   device_) {
+    std::ranges::fill(weights_.span(), ss::bf16(0.5F));
+    iterate();
+    iterate();
+  }
+
+  void iterate() {
+    const std::vector<ss::unit_id>& units = optimizer_.layout().units();
+    const std::size_t unit_size = gradients_.size() / units.size();
+    for (std::size_t left = units.size(); left > 0; --left) {
+      const std::size_t first = (left - 1) * unit_size;
+      fill_gradients(gradients_.span().subspan(first, unit_size),
+                     static_cast<float>(weights_.span()[first]));
+      optimizer_.reduce(units[left - 1]);
+    }
+    step_or_throw(optimizer_);
+  }
+
+ private:
+  ss::zero_options lending(const workload& work, bool as_list) {
+    ss::caller_buffers list;
+    for (std::size_t first = 0; first < weights_.size(); first += work.tensor_size) {
+      list.add(weights_.span().subspan(first, work.tensor_size),
+               gradients_.span().subspan(first, work.tensor_size));
+    }
+    ss::zero_options options = work.options;
+    options.buffers = as_list ? list : ss::caller_buffers(weights_.span(), gradients_.span());
+    return options;
+  }
+
+  ss::cpu<> device_{.threads = 1};
+  ss::buffer<ss::bf16> weights_;
+  ss::buffer<ss::bf16> gradients_;
+  optimizer_type optimizer_;
 };
 
 std::string time_alone(const workload& work, int stage, ss::communicator_ref ranks) {
@@ -141,8 +199,8 @@ std::string time_alone(const workload& work, int stage, ss::communicator_ref ran
 }
 
 /// The two take turns. The ratio is the median of the rounds' ratios.
-template <class Reference>
-std::string time_against(job timed, Reference reference, std::size_t rounds,
+template <class Timed, class Reference>
+std::string time_against(Timed timed, Reference reference, std::size_t rounds,
                          ss::communicator_ref ranks) {
   std::vector<double> times;
   std::vector<double> reference_times;
@@ -174,7 +232,7 @@ std::string run(bool in_place, const std::string& scenario, int stage, ss::commu
   }
   if (scenario == "checks") {
     // The same calls, checks and messages with next to no data: an upper bound on the checks.
-    other.unit_size = 1;
+    other.tensor_size = 1;
     other.options.buckets = {.largest_resident_unit = 0, .update_wave = 1};
     return time_against(at_stage(other), at_stage(usual), 15, ranks);
   }
@@ -182,6 +240,13 @@ std::string run(bool in_place, const std::string& scenario, int stage, ss::commu
     other.options.overlap = false;
     usual.idle = other.idle = std::chrono::milliseconds{scenario == "idle-passes" ? 3 : 0};
     return time_against(at_stage(usual), at_stage(other), 9, ranks);
+  }
+  if (scenario == "lent-blocks" || scenario == "lent-odd-sizes" || scenario == "lent-list") {
+    // Flat tensors of whole blocks are sent from where they lie. The other two must be packed.
+    usual.tensors_in_unit = 8;
+    usual.tensor_size = (usual.tensor_size / 8) - (scenario == "lent-odd-sizes" ? 1 : 0);
+    return time_against(lending_job(usual, scenario == "lent-list", stage, ranks), at_stage(usual),
+                        15, ranks);
   }
   throw std::invalid_argument(usage);
 }
