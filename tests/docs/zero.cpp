@@ -193,6 +193,34 @@ TEST_CASE("zero.md: the loop trains as AdamW does on the ranks' clipped mean gra
   }
 }
 
+TEST_CASE("zero.md: the trainer's own buffers train as AdamW does on the mean gradient") {
+  constexpr int steps = 3;
+  const ss::layout layout = small_layout();
+  std::array<std::vector<float>, 2> trained;
+
+  ss::run_ranks(2, [&](ss::thread_communicator& ranks) {
+    const auto forward_and_backward = [&](std::span<float> gradients, int t) {
+      std::ranges::transform(gradients_at<float>(small_size, t), gradients.begin(),
+                             [&](float g) { return g * static_cast<float>(2 * ranks.rank()); });
+    };
+    std::vector<float> weights = initial_weights<float>(layout.parameters());
+    std::vector<float> gradients(layout.parameters());
+
+    ss::sharded_optimizer<ss::adamw, ss::precision::fp32, ss::zero<1>> optimizer(
+        layout, {.lr = 1e-3}, ranks,
+        {.buffers = ss::caller_buffers(std::span{weights}, std::span{gradients})});
+
+    for (int t = 1; t <= steps; ++t) {
+      forward_and_backward(gradients, t);
+      optimizer.step();  // `weights` is now new, and the same on every rank
+    }
+    trained.at(static_cast<std::size_t>(ranks.rank())) = weights;
+  });
+
+  check_close(trained[0], expected_after(steps), fp32_error);
+  CHECK(trained[1] == trained[0]);
+}
+
 TEST_CASE("glossary.md: the ranks own the pieces in the picture") {
   ss::layout layout;
   layout.add_unit("first", {{.name = "w", .shape = {900}}, {.name = "b", .shape = {200}}});
