@@ -114,18 +114,24 @@ struct backend<cpu<Isa>> {
     const auto kernel =
         pick(device, []<class I>(I /*isa*/) { return &measure_kernel<I, Rule, Precision>; });
     std::mutex adding;
+    const auto add_norms = [&](std::size_t index, const update_task<Rule, Precision>& task) {
+      // NOLINTBEGIN(misc-const-correctness): the kernel adds to them
+      exact_sum weights;
+      exact_sum direction;
+      // NOLINTEND(misc-const-correctness)
+      kernel(task, weights, direction);
+      const std::scoped_lock lock(adding);
+      norms[index].weights += squared_norm(weights);
+      norms[index].direction += squared_norm(direction);
+    };
+    // Each thread takes the stretches of its share from the last to the first, so that the cache
+    // holds those with which its update begins.
+    constexpr std::size_t stretches = 8;
     in_parallel(device, table.gradients.blocks.padded_size(), [&](part share) {
-      for_each_task(address_of(kernel), rule, context, table, share,
-                    [&](std::size_t index, const update_task<Rule, Precision>& task) {
-                      // NOLINTBEGIN(misc-const-correctness): the kernel adds to them
-                      exact_sum weights;
-                      exact_sum direction;
-                      // NOLINTEND(misc-const-correctness)
-                      kernel(task, weights, direction);
-                      const std::scoped_lock lock(adding);
-                      norms[index].weights += squared_norm(weights);
-                      norms[index].direction += squared_norm(direction);
-                    });
+      for (std::size_t left = stretches; left > 0; --left) {
+        const part stretch{(share.index * stretches) + left - 1, share.count * stretches};
+        for_each_task(address_of(kernel), rule, context, table, stretch, add_norms);
+      }
     });
   }
 

@@ -81,8 +81,10 @@ void step(const Device& device, const Rule& rule, const step_context& context,
           const tensor_list<Rule, Precision>& tensors) {
   detail::check_list_step(rule, context, tensors);
   if constexpr (detail::has_trust_ratio<Rule>) {
-    detail::backend<Device>::update(
-        device, rule, context, detail::with_trust_ratios(device, rule, context, table_of(tensors)));
+    detail::for_each_batch(table_of(tensors), [&](const auto& batch) {
+      detail::backend<Device>::update(device, rule, context,
+                                      detail::with_trust_ratios(device, rule, context, batch));
+    });
   } else {
     detail::backend<Device>::update(device, rule, context, table_of(tensors));
   }

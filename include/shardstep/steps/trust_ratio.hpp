@@ -3,6 +3,7 @@
 // The first of LAMB's two passes, on the caller's own buffers.
 
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include <shardstep/core/error.hpp>
@@ -35,6 +36,20 @@ Table with_trust_ratios(const Device& device, const Rule& rule, const step_conte
         rule.trust_ratio(norms[i].weights.norm(), norms[i].direction.norm());
   }
   return table;
+}
+
+/// Visits a table as tables of consecutive tensors, each just large enough to be worth dividing
+/// among threads. The second pass over such a batch then finds much of it in cache.
+template <class Table, class Visit>
+void for_each_batch(const Table& table, Visit visit) {
+  constexpr std::size_t least_elements = std::size_t{1} << 19U;
+  Table batch;
+  for (std::size_t i = 0; i < table.entries.size(); ++i) {
+    batch.add(table.entries[i], table.gradients.blocks.spans()[i].size());
+    if (batch.gradients.blocks.padded_size() >= least_elements || i + 1 == table.entries.size()) {
+      visit(std::exchange(batch, {}));
+    }
+  }
 }
 
 }  // namespace shardstep::detail
