@@ -162,12 +162,17 @@ endfunction()
 function(_shardstep_kernel_types result kind words declarations)
   cmake_parse_arguments(PARSE_ARGV 4 builtin "" "" "NAMES;TYPES")
   if(words STREQUAL "")
-    set(words ${builtin_NAMES})
+    set(words ${builtin_TYPES})
   endif()
   set(types "")
   foreach(word IN LISTS words)
     list(FIND builtin_NAMES "${word}" index)
     string(REGEX MATCH "^[A-Za-z0-9_]+" identifier "${word}")
+    # A program may have had a rule of its own by such a name before the library did.
+    if(word MATCHES "^(sgd|momentum_sgd|lamb|muon)$"
+       AND declarations MATCHES "(struct|class|using)[ \t\r\n]+${word}[^A-Za-z0-9_]")
+      set(index -1)
+    endif()
     if(index GREATER_EQUAL 0)
       list(GET builtin_TYPES ${index} word)
     elseif(NOT word IN_LIST builtin_TYPES
