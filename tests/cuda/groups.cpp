@@ -9,7 +9,7 @@
 
 namespace test::groups {
 
-results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks) {
+results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks, const script& steps) {
   const stream queue;
   const rank_options own(run, allocate_on_device);
   const auto run_with = [&]<class Rule, class Precision>(const Rule& rules, Precision /*policy*/) {
@@ -18,7 +18,8 @@ results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks) {
     const auto copy = [&](void* to, const void* from, std::size_t bytes) {
       copy_now(queue, to, from, bytes);
     };
-    return rank_loop(run, own, engine_of(optimizer), ranks.rank(), copy).finish();
+    rank_loop loop(run, own, engine_of(optimizer), ranks.rank(), copy);
+    return steps(loop);
   };
   if (run.rules.size() == 1) {
     return run_with(std::get<ss::lamb>(run.rules[0]), ss::precision::mixed_bf16{});

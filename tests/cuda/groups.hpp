@@ -7,7 +7,8 @@ namespace test::groups {
 
 /// One rank of a job on the current GPU. It has the `mixed_rules` in mixed_bf16 or compact, or LAMB
 /// alone in mixed_bf16.
-results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks);
+results run_rank_on_gpu(const group_job& run, ss::communicator_ref ranks,
+                        const script& steps = &rank_loop::finish);
 
 results on_one_gpu(const group_job& run);
 

@@ -96,6 +96,41 @@ TEST_CASE("weights that are filled after construction, or adopted later, reach t
   CHECK(optimizer.memory().host == ss::memory_use{.states = 3 * 256 * sizeof(float)});
 }
 
+TEST_CASE("weights that are filled after construction are read, saved and kept beside a write") {
+  const scratch_folder folder;
+  std::vector<ss::bf16> weights(400);
+  std::vector<ss::bf16> gradients(400, ss::bf16(1.0F));
+  ss::single_rank alone;
+  descent<ss::precision::mixed_bf16> optimizer(
+      a_and_b(), {.lr = 0.25}, ss::zero_stage{1}, alone,
+      {.buffers = ss::caller_buffers(std::span{weights}, std::span{gradients})});
+  CHECK_THAT(error_of([&] { ss::load_weights(optimizer, folder.path()); }), contains("has no"));
+  std::ranges::fill(weights, ss::bf16(3.0F));
+  float value = 0;
+  optimizer.read(ss::tensor_id{0}, 0, {&value, 1});
+  CHECK(value == 3);
+  ss::save_checkpoint(optimizer, folder.path());
+  optimizer.write(ss::tensor_id{1}, 0, std::vector{5.0F});
+  optimizer.step();
+  CHECK(static_cast<float>(weights[0]) == 2.75F);
+  CHECK(static_cast<float>(weights[300]) == 4.75F);
+  static_cast<void>(ss::load_latest_checkpoint(optimizer, folder.path()));
+  CHECK(static_cast<float>(weights[300]) == 3);
+}
+
+TEST_CASE("replicas whose buffers start apart take the weights of the first") {
+  const int ranks_in_job = GENERATE(2, 4);
+  const auto seen = on_ranks(ranks_in_job, [&](ss::communicator_ref ranks) {
+    std::vector<float> weights(400, static_cast<float>(ranks.rank() + 1));
+    std::vector<float> gradients(400);
+    const descent<> optimizer(
+        a_and_b(), {}, ss::zero_stage{1}, ranks,
+        {.replicas = 2, .buffers = ss::caller_buffers(std::span{weights}, std::span{gradients})});
+    return ss::detail::concat(weights[0], " ", weights[399]);
+  });
+  CHECK(seen == std::vector<std::string>(seen.size(), ranks_in_job == 2 ? "1 1" : "1 2"));
+}
+
 TEST_CASE("bad buffers are named on every rank, and left as they were") {
   const auto refusal_of = [](auto make, int stage = 1, int micro_batches = 1) {
     const std::vector<std::string> errors = on_ranks(2, [&](ss::communicator_ref ranks) {

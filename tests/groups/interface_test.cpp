@@ -17,6 +17,9 @@ namespace {
 using two_rules = ss::rule_groups<ss::sgd, ss::adamw>;
 using two_groups = ss::sharded_optimizer<two_rules, ss::precision::fp32, ss::zero<2>>;
 
+struct own_lamb : ss::lamb {};
+static_assert(ss::detail::has_trust_ratio<own_lamb>);
+
 ss::layout two_units() {
   ss::layout model;
   model.add_unit("a", {{.name = "a", .shape = {4}}});
@@ -103,6 +106,10 @@ TEST_CASE("one rate drives all groups, and a refused change changes none") {
   optimizer.set_rule(rules);
   CHECK(std::get<ss::adamw>(optimizer.rule()).eps == 0.125);
 
+  two_groups equal(two_units(), {ss::sgd{.lr = 49}, ss::adamw{.lr = 49}}, alone);
+  equal.set_lr(1);
+  CHECK(equal.group_lr(1) == 1);  // 1 / 49 * 49 is not.
+
   two_groups cold(two_units(), {ss::sgd{.lr = 0}, ss::adamw{}}, alone);
   CHECK_THAT(error_of([&] { cold.set_lr(1); }), contains("built with a rate of 0"));
 }
@@ -116,6 +123,11 @@ TEST_CASE("a group that was chosen at run time takes only its own kind of rule")
   CHECK_THAT(error_of([&] { optimizer.set_group_rule(0, ss::any_rule{ss::adamw{}}); }),
              contains("rule is lion"));
   CHECK_THAT(error_of([&] { optimizer.set_rule(ss::lion{}); }), contains("use set_group_rule"));
+  struct larger_lion : ss::lion {
+    double limit = 0;
+  };
+  CHECK_THAT(error_of([&] { optimizer.set_group_rule(0, larger_lion{}); }),
+             contains("another type named lion"));
 }
 
 TEST_CASE("groups that make no sense are refused by name") {

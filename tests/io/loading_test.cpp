@@ -45,6 +45,15 @@ TEST_CASE("a checkpoint of format version 1 loads") {
   CHECK(state_difference(here.self.snapshot(), train(fixture_job(2))) == none);
 }
 
+TEST_CASE("its release never skipped unused tensors, so a resume that does is told") {
+  job run = fixture_job(1);
+  run.how.options.skip_unused = true;
+  alone here(run);
+  const loaded found = load(*here, FIXTURES "/checkpoint_v1");
+  REQUIRE(found.warnings.size() == 1);
+  CHECK_THAT(found.warnings[0], contains("skip_unused = false"));
+}
+
 TEST_CASE("nothing is stored twice, even by ranks that each hold everything") {
   const scratch_folder folder;
   job run = job_with(

@@ -31,7 +31,7 @@ inline void set_rates(std::vector<builtin_rule>& rules, double lr) {
     if (chosen.lr == first) {
       chosen.lr = lr;
     } else if (first != 0.0) {
-      chosen.lr = chosen.lr * lr / first;
+      chosen.lr = lr * (chosen.lr / first);
     }
   };
   for (builtin_rule& rule : rules) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -109,8 +110,8 @@ struct lamb {
 };
 
 namespace detail {
-template <>
-inline constexpr bool has_trust_ratio<lamb> = true;
+template <std::derived_from<lamb> Rule>
+inline constexpr bool has_trust_ratio<Rule> = true;
 }  // namespace detail
 
 }  // namespace shardstep

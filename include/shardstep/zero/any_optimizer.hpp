@@ -189,6 +189,9 @@ class any_optimizer {
       detail::fail(engine_->rules().size() > 1 ? "that group's" : "this optimizer's", " rule is ",
                    held.name, "; build another to change it");
     }
+    if (held.type_size != sizeof(Rule)) {
+      detail::fail("the rule in use is another type named ", held.name, "; pass one of that type");
+    }
     static_cast<detail::typed_rule<Rule, Device>&>(held).set(rule);
   }
   template <optimizer_rule... Rules>

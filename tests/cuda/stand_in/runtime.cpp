@@ -13,6 +13,7 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local std::optional<std::size_t> successes_left;
+thread_local std::string_view call_to_fail;
 thread_local const char* failed_call = "";
 
 }  // namespace
@@ -31,6 +32,11 @@ bool injected_failure(const char* name) {
   // How often a loop polls depends on timing, so only its first round counts.
   thread_local std::set<std::string_view> polled;
   const std::string_view called = name;
+  if (called == call_to_fail) {
+    call_to_fail = {};
+    failed_call = name;
+    return true;
+  }
   if (!called.ends_with("Query") && !called.ends_with("GetAsyncError")) {
     polled.clear();
   } else if (!successes_left || !polled.insert(called).second) {
@@ -45,6 +51,8 @@ bool injected_failure(const char* name) {
 }
 
 void fail_call_after(std::size_t successes) { successes_left = successes; }
+
+void fail_next_call_of(const char* name) { call_to_fail = name; }
 
 std::string take_failed_call() {
   successes_left.reset();

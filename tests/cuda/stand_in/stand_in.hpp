@@ -86,6 +86,9 @@ struct counters {
 /// release something are not counted, since destructors cannot throw.
 void fail_call_after(std::size_t successes);
 
+/// Makes this thread's next call of one function fail.
+void fail_next_call_of(const char* name);
+
 /// The name of the call that was made to fail, or "" if none was reached. Cancels the failure.
 [[nodiscard]] std::string take_failed_call();
 

@@ -185,6 +185,7 @@ inline loaded_weights read_weights(const checkpoint_access& state, const std::st
 SHARDSTEP_DETAIL_BODY loaded_weights load_weights_into(engine& optimizer,
                                                        const std::filesystem::path& path,
                                                        const load_weights_options& options) {
+  optimizer.adopt_provisional_weights();
   const checkpoint_access state(optimizer);
   const std::string normal = normal_path(path);
   return state.ranks.call(

@@ -105,9 +105,11 @@ class settings_comparison {
       }
     }
     const bool told_of_precision = warnings.size() > before;
+    by_name<std::string> settings = saved.settings;
+    settings.emplace("skip_unused", "false");  // Releases that did not record it never skipped.
     for (const auto& [name, now] : settings_of(state)) {
-      const auto then = saved.settings.find(name);
-      if (then != saved.settings.end() && (name != precision_setting || !told_of_precision)) {
+      const auto then = settings.find(name);
+      if (then != settings.end() && (name != precision_setting || !told_of_precision)) {
         compare(name, then->second, now);
       }
     }

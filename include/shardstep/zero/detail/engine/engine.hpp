@@ -97,6 +97,8 @@ class engine {
 
   // For the caller's buffers.
   void adopt_weights();
+  /// Collective. The same, unless the weights have been stepped or set since construction.
+  void adopt_provisional_weights();
   void reduce(unit_id unit);
   void mark_unused(tensor_id tensor);
 

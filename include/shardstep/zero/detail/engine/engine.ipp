@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <span>
@@ -87,7 +88,7 @@ SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
         control_.decide(gradients.norm, !gradients.non_finite_tensor, options.grad_scale);
     weights_->end_passes();
     if (!decision.skipped) {
-      update(decision);
+      lockstep_->irrevocably([&] { update(decision); });
     }
     forget_gradients();
     step_report report = report_of(decision, gradients);
@@ -104,7 +105,8 @@ SHARDSTEP_DETAIL_BODY void engine::update(const step_decision& decision) {
   turns_->find_trust_ratios(*updater_, context);
   const step_inputs inputs{context, turns_->all(), ema_ ? ema_->next_rate() : 0.0F};
   if (muon_) {
-    muon_->replace_gradients(inputs);
+    const std::exception_ptr failure = muon_->replace_gradients(inputs);
+    lockstep_->all_or_none([&] { failure ? std::rethrow_exception(failure) : void(); });
   }
   updater_->apply(inputs, [&](std::size_t wave) { weights_->publish(wave); });
   weights_->await_published();
@@ -243,12 +245,28 @@ SHARDSTEP_DETAIL_BODY void engine::require_lent(const char* action) const {
 
 /// Each element is taken from the rank that owns it, so ranks that began apart agree afterwards.
 SHARDSTEP_DETAIL_BODY void engine::adopt_weights() {
-  require_lent("adopt the weights");
+  const gpu_scope here = enter();
+  const char* action = "adopt the caller's weights";
+  require_lent(action);
+  weights_->require_none_gathered(action);
+  require_own_weights(action);
+  if (topology_->replicas() > 1) {
+    lockstep_->call({operation::initialize}, [&] { weights_->copy_first_replica(); });
+  }
   const auto from_buffers = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
     weights_->arrays.of(placement_of(split_).segment_of(tensor))
         .read({tensor, {first, first + values.size()}}, values);
   };
   initialize(from_buffers);
+}
+
+/// A trainer may fill its weights only after it has built the optimizer. A call that sets some of
+/// them must not leave the others with a master copy of what was there before.
+SHARDSTEP_DETAIL_BODY void engine::adopt_provisional_weights() {
+  if (weights_->arrays.is_provisional) {
+    adopt_weights();
+    weights_->arrays.is_provisional = true;  // The call may yet be refused.
+  }
 }
 
 SHARDSTEP_DETAIL_BODY void engine::reduce(unit_id unit) {
@@ -261,11 +279,9 @@ SHARDSTEP_DETAIL_BODY void engine::mark_unused(tensor_id tensor) {
   gradients_->mark_unused(tensor);
 }
 
-/// A trainer may fill its weights only after it has built the optimizer, and the first update must
-/// not replace those from a master copy of what was there before.
 SHARDSTEP_DETAIL_BODY void engine::reduce_lent_gradients() {
   gradients_->require_none_open();
-  if (weights_->is_provisional) {
+  if (weights_->arrays.is_provisional) {
     adopt_weights();
   }
   for (std::size_t unit = split_.layout().units().size(); unit-- > 0;) {
@@ -330,6 +346,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
   require_own_weights("write");
+  adopt_provisional_weights();
   lockstep_->call(
       call_on(operation::write, target, topology_->ranks > 1 ? checksum(as_bytes(values)) : 0),
       [&] { weights_->write(target, values); });
@@ -339,6 +356,7 @@ SHARDSTEP_DETAIL_BODY void engine::write_frozen(tensor_id tensor, std::span<floa
   const gpu_scope here = enter();
   const piece target = checked_piece(split_.layout(), tensor, 0, values.size());
   weights_->require_none_gathered("write");
+  adopt_provisional_weights();
   lockstep_->call(call_on(operation::write, target), [&] {
     lockstep_->communicate([&] { lockstep_->ranks().broadcast(as_writable_bytes(values), 0); });
     weights_->write(target, values);
@@ -474,7 +492,7 @@ SHARDSTEP_DETAIL_BODY std::unique_ptr<engine> engine::create(rule_set&& rules, l
   std::unique_ptr<engine> made(new engine(std::move(rules), std::move(model), stage, setup));
   if (setup.options.buffers) {
     made->adopt_weights();
-    made->weights_->is_provisional = true;
+    made->weights_->arrays.is_provisional = true;
   }
   return made;
 }

@@ -87,7 +87,7 @@ class exchange {
   /// The same at once and for one tensor, through host memory, for an array whose slices differ in
   /// length.
   void replicate(const shard_array& array, tensor_id tensor) const {
-    if (places_.world_size == 1 || !array.is_whole(places_.bucket_of(tensor))) {
+    if (!array.is_whole(places_.bucket_of(tensor))) {
       return;
     }
     std::vector<std::byte> bytes;

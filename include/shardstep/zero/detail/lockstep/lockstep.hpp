@@ -68,7 +68,7 @@ class lockstep {
     std::exception_ptr lost;
     try {
       enter(made);
-    } catch (const io_error&) {
+    } catch (const error&) {
       if (latch_.state() != health::state_lost) {
         throw;
       }
@@ -100,6 +100,21 @@ class lockstep {
       throw;
     }
     stay_lost(lost);
+  }
+
+  /// Runs `work`, which changes state as it goes. If it throws, that state is lost: a second try
+  /// would apply part of the change twice.
+  void irrevocably(function_ref<void()> work) {
+    try {
+      work();
+    } catch (...) {
+      latch_.trip(health::state_lost,
+                  std::make_exception_ptr(error(
+                      describe_current_exception() +
+                      ". The step is half made, so the optimizer cannot go on until a checkpoint "
+                      "is loaded")));
+      throw;
+    }
   }
 
   /// Collective. Runs `work`, which is not. If it throws on any rank, every rank throws the first

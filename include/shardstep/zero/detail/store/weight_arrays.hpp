@@ -39,6 +39,9 @@ class weight_arrays {
     if (model_.tensor(tensor).frozen) {
       return frozen;
     }
+    if (is_provisional) {
+      return trained;
+    }
     return master ? *master : updated();
   }
 
@@ -110,6 +113,9 @@ class weight_arrays {
   /// and offloaded as the states are.
   std::optional<shard_array> master;
   std::optional<shard_array> host_copy;
+  /// True for the caller's buffers until the first step or write. The caller may still be filling
+  /// them, so any other copy may be stale.
+  bool is_provisional = false;
 
  private:
   /// Calls `visit(part, split_weights on the host, values)` for bounded parts of what is held.
@@ -126,8 +132,8 @@ class weight_arrays {
                              values.subspan(part.begin - whole.range.begin, part.size()));
                      });
     };
-    authoritative(whole.tensor).type() == format::remainder8 ? with(std::vector<std::int8_t>{})
-                                                             : with(std::vector<std::int16_t>{});
+    master && master->type() == format::remainder8 ? with(std::vector<std::int8_t>{})
+                                                   : with(std::vector<std::int16_t>{});
   }
 
   const layout& model_;

@@ -164,6 +164,14 @@ class weight_store {
     finish_writing();
   }
 
+  /// Collective. Gives every replica the working weights that the first one's ranks own.
+  void copy_first_replica() {
+    prepare_to_write();
+    for (const tensor_id tensor : places_.model.tensors()) {
+      exchange_->replicate(arrays.of(places_.segment_of(tensor)), tensor);
+    }
+  }
+
   /// Collective. Changes the working weights alone: `write_updated` sets those that this rank
   /// updates, which are then published.
   void replace_working(function_ref<void()> write_updated) {
@@ -243,8 +251,6 @@ class weight_store {
 
   checked_queue queue;
   weight_arrays arrays;
-  /// Whether the weights are just what the caller's buffers held when the optimizer was built.
-  bool is_provisional = false;
 
  private:
   /// An upload waits for nothing but its buffer's event. This puts all later ones after the compute
@@ -266,7 +272,7 @@ class weight_store {
     arrays.frozen.sync();
     exchange_->await_writers();
     initialized_ = true;
-    is_provisional = false;
+    arrays.is_provisional = false;
   }
 
   /// A gather buffer holds a unit's trained segment, and then its frozen one.

@@ -137,6 +137,8 @@ class rule_ops {
 
   /// It tells rules apart, here as in checkpoints.
   std::string_view name;
+  /// The size of its type, which tells a rule from one that derives from it and adds fields.
+  std::size_t type_size = 0;
   parameter_bytes bytes;
   bool has_trust_ratio = false;
 };

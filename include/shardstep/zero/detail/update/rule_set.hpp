@@ -43,7 +43,7 @@ class rule_set {
            "rate of 0; build it with its peak rate, or call set_group_lr for each");
     }
     const auto rate_of = [&](std::size_t group) {
-      return group == 0 ? lr : lr / built_rates_[0] * built_rates_[group];
+      return group == 0 ? lr : lr * (built_rates_[group] / built_rates_[0]);
     };
     for (std::size_t group = 0; group < size(); ++group) {
       rules_[group]->check_lr(rate_of(group));

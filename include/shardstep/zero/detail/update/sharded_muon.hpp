@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <span>
 #include <vector>
@@ -38,8 +39,10 @@ class sharded_muon {
     }
   }
 
-  /// Collective. Returns once the device has done all of it.
-  void replace_gradients(const step_inputs& inputs) const {
+  /// Collective. Returns once the device has done all of it. If this rank's matrix library fails,
+  /// it keeps pace with the others, so that none is left waiting, and returns the failure.
+  [[nodiscard]] std::exception_ptr replace_gradients(const step_inputs& inputs) const {
+    std::exception_ptr failure;
     std::vector<matrix_task> tasks = tasks_;
     std::erase_if(tasks, [&](const matrix_task& task) {
       return !inputs.turns.empty() && inputs.turns[index_of(task.elements.tensor)].is_idle;
@@ -47,17 +50,26 @@ class sharded_muon {
     for_each_chunk({0, tasks.size()}, ranks_.ranks, [&](index_range some) {
       const matrix_round round(places_, ranks_, std::span{tasks}.subspan(some.begin, some.size()));
       collect(round, inputs.context);
-      if (const matrix_task& mine = round.of(ranks_.rank); !mine.elements.range.empty()) {
-        const tensor_spec& spec = places_.model.tensor(mine.elements.tensor);
-        groups_[spec.group]->orthogonalize(floats(buffers_.matrix).data(), mine.shape, spec.matrix,
-                                           bytes(buffers_.workspace));
+      try {
+        orthogonalize(round.of(ranks_.rank));
+      } catch (...) {
+        failure = failure ? failure : std::current_exception();
       }
       hand_back(round);
     });
     await_device();
+    return failure;
   }
 
  private:
+  void orthogonalize(const matrix_task& mine) const {
+    if (!mine.elements.range.empty()) {
+      const tensor_spec& spec = places_.model.tensor(mine.elements.tensor);
+      groups_[spec.group]->orthogonalize(floats(buffers_.matrix).data(), mine.shape, spec.matrix,
+                                         bytes(buffers_.workspace));
+    }
+  }
+
   /// Parts move a slot at a time. This is the one that starts so many elements in.
   [[nodiscard]] piece window(piece part, std::size_t skipped) const {
     const std::size_t first = std::min(part.range.begin + skipped, part.range.end);

@@ -34,6 +34,7 @@ class typed_rule final : public rule_ops {
     require_suitable_storage<Rule,
                              storage_for_states<typename Precision::state, Rule::state_count>>();
     name = Rule::name;
+    type_size = sizeof(Rule);
     bytes = parameter_bytes::of<Rule, Precision>();
     has_trust_ratio = detail::has_trust_ratio<Rule>;
     for (const tensor_id tensor : model.tensors()) {
