@@ -242,11 +242,11 @@ std::string run(bool in_place, const std::string& scenario, int stage, ss::commu
     return time_against(at_stage(usual), at_stage(other), 9, ranks);
   }
   if (scenario == "lent-blocks" || scenario == "lent-odd-sizes" || scenario == "lent-list") {
-    // Flat tensors of whole blocks are sent from where they lie. The other two must be packed.
+    // Flat tensors of whole blocks lie as the library's own do. In the other two cases they do not.
     usual.tensors_in_unit = 8;
     usual.tensor_size = (usual.tensor_size / 8) - (scenario == "lent-odd-sizes" ? 1 : 0);
     return time_against(lending_job(usual, scenario == "lent-list", stage, ranks), at_stage(usual),
-                        15, ranks);
+                        9, ranks);
   }
   throw std::invalid_argument(usage);
 }

@@ -35,17 +35,13 @@ TEST_CASE("the caller's buffers give the bits of the library's own") {
 }
 
 TEST_CASE("so do long tensors, of which some windows are packed and others not") {
-  group_job base{.model = {}, .rules = {ss::sgd{.lr = 0.5}}, .iterations = 2};
-  base.model.add_unit("aligned", {{.name = "a", .shape = {256 * 1500}},
-                                  {.name = "b", .shape = {256 * 901}},
-                                  {.name = "c", .shape = {77}},
-                                  {.name = "d", .shape = {1000}}});
-  base.options.ema_decay.reset();
+  const group_job base = with_long_tensors();
   const results expected = on_cpu(base);
   group_job in_groups = lent(at(base, 0, 4), lending::flat);
   in_groups.options.group_size = 2;
   for (const group_job& run :
-       {lent(at(base, 1, 2), lending::flat), lent(at(base, 1, 2), lending::list), in_groups}) {
+       {lent(at(base, 1, 2), lending::flat), lent(at(base, 1, 2), lending::list),
+        lent(at(base, 0, 4), lending::list), in_groups}) {
     CAPTURE(name_of(run), run.lends);
     CHECK(difference(on_cpu(run), expected) == none);
   }

@@ -44,6 +44,18 @@ struct group_job {
 /// The same job at a stage, and with all offloaded that can be.
 group_job at(group_job run, int stage, int ranks);
 group_job offloaded(group_job run, ss::tier where, const std::string& folder = {});
+/// A job whose tensors are long enough to be sent from the caller's buffers, in several rounds.
+inline group_job with_long_tensors() {
+  group_job run{.model = {}, .rules = {ss::sgd{.lr = 0.5}}, .iterations = 2};
+  run.model.add_unit("long", {{.name = "a", .shape = {std::size_t{256} * 1500}},
+                              {.name = "b", .shape = {(std::size_t{256} * 901) + 3}},
+                              {.name = "c", .shape = {77}},
+                              {.name = "d", .shape = {std::size_t{256} * 2100}},
+                              {.name = "e", .shape = {1024}}});
+  run.options.ema_decay.reset();
+  run.options.reduce_buffer_bytes = std::size_t{1} << 19U;
+  return run;
+}
 /// The same job on buffers that the trainer owns.
 inline group_job lent(group_job run, lending how) {
   run.lends = how;

@@ -61,6 +61,7 @@ TEST_CASE("MPI gives the bits of thread ranks") {
 TEST_CASE("so do groups with LAMB and Muon, and the caller's buffers") {
   groups::group_job run = groups::at({.iterations = 2}, GENERATE(0, 1, 3), 2);
   if (run.stage == 1) {
+    run = groups::at(GENERATE(true, false) ? groups::with_long_tensors() : run, 1, 2);
     run.lends = GENERATE(groups::lending::flat, groups::lending::list);
   } else {
     run.options.share_memory = GENERATE(true, false);

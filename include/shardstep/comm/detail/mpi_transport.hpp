@@ -49,6 +49,47 @@ class mpi_slot {
   MPI_Datatype type = MPI_BYTE;
 };
 
+/// Starts transfers of scattered slots, one at a time. Only MPI_Ialltoallw can reach addresses that
+/// are further apart than an `int` counts, and it reads these arrays until it has ended.
+class mpi_scatter {
+ public:
+  explicit mpi_scatter(std::size_t ranks) : counts_(ranks), zeros_(ranks), types_(2 * ranks) {}
+
+  int start(const transfer& what, index_range part, MPI_Comm team, MPI_Request* request) {
+    const bool gathers = what.kind == collective::all_gather;
+    const std::span<MPI_Datatype> sent{types_.data(), what.among.size};
+    const std::span<MPI_Datatype> received{sent.data() + sent.size(), sent.size()};
+    for (std::size_t place = 0; place < what.among.size; ++place) {
+      counts_[place] = place == what.among.index() ? 0 : 1;
+      sent[place] = bytes_at(gathers ? what.from : what.scattered[place], part);
+      received[place] = bytes_at(gathers ? what.scattered[place] : what.target(place, 0), part);
+    }
+    const int result =
+        MPI_Ialltoallw(MPI_BOTTOM, counts_.data(), zeros_.data(), sent.data(), MPI_BOTTOM,
+                       counts_.data(), zeros_.data(), received.data(), team, request);
+    for (MPI_Datatype copy : std::span{types_}.first(2 * what.among.size)) {
+      MPI_Type_free(&copy);
+    }
+    return result;
+  }
+
+ private:
+  static MPI_Datatype bytes_at(const std::byte* slot, index_range part) {
+    MPI_Aint address = 0;
+    MPI_Datatype type = MPI_DATATYPE_NULL;
+    check_mpi(MPI_Get_address(slot + part.begin, &address), "MPI_Get_address");
+    check_mpi(
+        MPI_Type_create_hindexed_block(1, static_cast<int>(part.size()), &address, MPI_BYTE, &type),
+        "MPI_Type_create_hindexed_block");
+    check_mpi(MPI_Type_commit(&type), "MPI_Type_commit");
+    return type;
+  }
+
+  std::vector<int> counts_;
+  std::vector<int> zeros_;
+  std::vector<MPI_Datatype> types_;
+};
+
 /// Starts the collective for the same part of each run.
 inline int start_collective(const transfer& what, index_range part, MPI_Comm team,
                             MPI_Request* request) {
@@ -73,15 +114,17 @@ inline int start_collective(const transfer& what, index_range part, MPI_Comm tea
 /// Within a call or a transfer. MPI counts in `int`, so long runs go in parts, of which this leaves
 /// the last one under way.
 inline void start_in_parts(mpi_channel& channel, std::size_t lane, const transfer& what,
-                           MPI_Comm team) {
+                           MPI_Comm team, mpi_scatter* scatter = nullptr) {
   const std::size_t longest = what.kind == collective::reduce_scatter
                                   ? what.bytes
                                   : std::max<std::size_t>(channel.largest_message() / what.runs, 1);
   for_each_chunk({0, what.bytes}, longest, [&](index_range part) {
     channel.finish_collective(lane);
     channel.start_collective(
-        lane, team, team == channel.comm() || what.is_later_round,
-        [&](MPI_Request* request) { return start_collective(what, part, team, request); });
+        lane, team, team == channel.comm() || what.is_later_round, [&](MPI_Request* request) {
+          return scatter != nullptr ? scatter->start(what, part, team, request)
+                                    : start_collective(what, part, team, request);
+        });
   });
 }
 
@@ -119,7 +162,9 @@ class mpi_transport : public transport {
     const auto turn = take_turn();
     MPI_Comm team = std::ranges::find(teams_, what.among, &known_team::first)->second;
     names_.at(lane) = what.name();
-    channel.transfer(what.name(), [&] { start_in_parts(channel, lane, what, team); });
+    channel.transfer(what.name(), [&] {
+      start_in_parts(channel, lane, what, team, what.scattered.empty() ? nullptr : &scatter_);
+    });
   }
 
   void finish(std::size_t lane) final {
@@ -162,6 +207,7 @@ class mpi_transport : public transport {
 
   std::vector<known_team> teams_;
   agreed_order order_;
+  mpi_scatter scatter_{channel.size()};
   /// Of the transfer in each lane.
   std::array<std::string_view, mpi_channel::lanes + 1> names_{};
 };

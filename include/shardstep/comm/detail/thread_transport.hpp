@@ -24,6 +24,10 @@ class thread_transport final : public transport {
   explicit thread_transport(rendezvous& place) : place_(&place) {}
 
   void run(const transfer& what, void* /*stream*/) override {
+    if (!what.scattered.empty()) {
+      run_scattered(what);
+      return;
+    }
     place_->meet(what.among.rank, offer_for(what, what.from), [&](auto offers) {
       for (std::size_t place = 0; place < what.among.size; ++place) {
         what.for_each_run(place, [&](std::size_t offset, std::byte* to) {
@@ -36,6 +40,22 @@ class thread_transport final : public transport {
   [[nodiscard]] agreed_order* order() override { return &order_; }
 
  private:
+  /// Each rank offers the addresses of its slots.
+  void run_scattered(const transfer& what) {
+    const std::size_t self = what.among.index();
+    place_->meet(what.among.rank, offer_for(what, &what.scattered), [&](auto offers) {
+      for (std::size_t place = 0; place < what.among.size; ++place) {
+        const auto& its =
+            *reinterpret_cast<const scattered_slots*>(offers[what.among.member(place)].data);
+        if (place != self) {
+          what.kind == collective::all_gather
+              ? copy_bytes(its[place], {what.scattered[place], what.bytes})
+              : copy_bytes(its[self], {what.target(place, 0), what.bytes});
+        }
+      }
+    });
+  }
+
   rendezvous* place_;
   agreed_order order_;
 };

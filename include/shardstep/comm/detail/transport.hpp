@@ -37,15 +37,23 @@ enum class collective : std::uint8_t { all_gather, all_to_all, reduce_scatter };
 /// What a `reduce_scatter` adds.
 enum class summand : std::uint8_t { fp32, bf16, fp16 };
 
+/// Slots that lie anywhere in memory, which only threads and MPI take.
+struct scattered_slots {
+  std::byte* const* starts = nullptr;
+  /// The bytes of each slot that earlier rounds have moved.
+  std::size_t skipped = 0;
+
+  [[nodiscard]] bool empty() const { return starts == nullptr; }
+  [[nodiscard]] std::byte* operator[](std::size_t place) const { return starts[place] + skipped; }
+};
+
 /// One collective in a team. Slot k of a buffer starts at `k * stride`, and is `runs` runs of
 /// `bytes` each, which start `run_stride` apart.
 ///
 /// - `all_gather`: slot k of `to` gets slot 0 of member k's `from`, which may be that very slot.
-/// - `all_to_all`: `to` gets this rank's slot of each member's `from`, all runs end to end. With
-/// one
-///   run, the place of this rank's own may be left as it is.
-/// - `reduce_scatter`: `to` gets the mean of this rank's slot over the members, summed in any
-/// order.
+/// - `all_to_all`: `to` gets this rank's slot of each member's `from`, all runs end to end.
+///   With one run, the place of this rank's own may be left as it is.
+/// - `reduce_scatter`: `to` gets the mean of this rank's slot over the members, in any order.
 struct transfer {
   collective kind;
   team among;
@@ -58,6 +66,9 @@ struct transfer {
   summand type = summand::fp32;
   /// Whether it is a later round of the same work, for which the team has already come together.
   bool is_later_round = false;
+  /// If there are any, they take the place of an `all_gather`'s `to` or an `all_to_all`'s `from`.
+  /// Then there is one run, and an `all_gather`'s `from` is this rank's slot.
+  scattered_slots scattered{};
 
   [[nodiscard]] transfer in_round_from(std::size_t first_element) const {
     transfer round = *this;

@@ -35,6 +35,9 @@ class exchange {
     /// The elements from one rank's slice of `whole` to the next. Only an ordered exchange that
     /// copies can have gaps between them.
     std::size_t stride = mine.size();
+    /// If there are any, the ranks' slices are at these addresses, and not in `whole`. They too
+    /// need that exchange, and one that does not send by group.
+    scattered_slots scattered{};
   };
 
   /// Queues the reduction within this replica. Once it has run, no rank is reading `whole` any
@@ -62,7 +65,17 @@ class exchange {
   /// The same for a window.
   void all_gather(const bucket_window& window, traffic_kind kind) const {
     const std::span<std::byte> mine = window.mine.bytes;
-    if (places_.world_size > 1) {
+    if (!window.scattered.empty()) {
+      queue_.transfer(kind, (places_.world_size - 1) * mine.size(),
+                      [=, this, slots = window.scattered] {
+                        queue_->run({.kind = collective::all_gather,
+                                     .among = ranks_.replica(),
+                                     .from = mine.data(),
+                                     .to = nullptr,
+                                     .bytes = mine.size(),
+                                     .scattered = slots});
+                      });
+    } else if (places_.world_size > 1) {
       queue_.transfer(kind, (places_.world_size - 1) * mine.size(),
                       [=, this, whole = window.whole.bytes.data(),
                        gaps = (window.stride - window.mine.size()) * window.mine.width()] {

@@ -42,13 +42,18 @@ class ordered_exchange final : public copying_exchange {
     for_each_chunk(
         {0, task.mine.size()}, round_size(task.mine.size(), received.size() / among.size),
         [&](index_range part) {
-          const std::byte* const sent = &task.whole.bytes[part.begin * width];
-          queue_->run(transfer{collective::all_to_all, among, sent, buffer.data(),
-                               part.size() * width, stride}
-                          .in_round_from(part.begin));
+          const std::size_t skipped = part.begin * width;
+          transfer round{collective::all_to_all, among, nullptr, buffer.data(),
+                         part.size() * width,    stride};
+          round.scattered = {task.scattered.starts, skipped};
+          round.from = round.scattered.empty() ? &task.whole.bytes[skipped] : nullptr;
+          queue_->run(round.in_round_from(part.begin));
+          const std::byte* const own = round.scattered.empty()
+                                           ? round.from + (among.index() * stride)
+                                           : round.scattered[among.index()];
           queue_->average(stream::transfer, received.subspan(0, among.size * part.size()),
                           task.mine.subspan(part.begin, part.size()),
-                          {task.add, order, among.index(), sent + (among.index() * stride)});
+                          {task.add, order, among.index(), own});
         });
   }
 

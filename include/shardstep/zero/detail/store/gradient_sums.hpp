@@ -116,8 +116,9 @@ class gradient_sums {
     const bool gathers = !places_.stage.shards_states();
     const auto reduce = [&](const bucket_window& window) {
       if (places_.world_size > 1) {
-        exchange_->reduce_scatter({bucket, window.whole, window.mine, false, window.stride},
-                                  &bucket_norms_[bucket]);
+        exchange_->reduce_scatter(
+            {bucket, window.whole, window.mine, false, window.stride, window.scattered},
+            &bucket_norms_[bucket]);
       }
       if (ranks_.replicas() > 1) {
         exchange_->average_replicas(window.mine);

@@ -75,10 +75,14 @@ class shard_array {
       : shard_array(table, *table.find(role), type, queue, setup.shared) {
     if (spec_.is_lent) {
       tensors_ = role == array_role::gradients ? setup.lent->gradients : setup.lent->weights;
-      const bool takes_strides = !setup.on_gpu() && !setup.topology->is_native &&
-                                 host_transport_of(setup.ranks) != nullptr;
+      transport_reach reach = transport_reach::adjacent;
+      if (!setup.on_gpu() && !setup.topology->is_native &&
+          host_transport_of(setup.ranks) != nullptr) {
+        reach =
+            setup.topology->sends_by_group ? transport_reach::strided : transport_reach::scattered;
+      }
       lent_ = std::make_unique<lent_array>(places_, spec_.kind, tensors_, setup.lent->is_one_array,
-                                           takes_strides, any_span{type, memory_.span()}, queue);
+                                           reach, any_span{type, memory_.span()}, queue);
     }
   }
 
