@@ -108,7 +108,8 @@ TEST_CASE("Lamb is DeepSpeed's variant") {
   CHECK((tuned.eps == 0.5 && tuned.beta1 == 0.25 && tuned.beta2 == 0.75));
   CHECK(tuned.correction == ss::bias_correction::none);
 
-  check_optimizer_refused("type: Lamb, params: {min_coeff: 20}", "min_coeff: lamb has min_trust");
+  check_optimizer_refused("type: Lamb, params: {min_coeff: 20}",
+                          "min_coeff is 20, above max_coeff = 10");
   check_optimizer_refused("type: Lamb, params: {amsgrad: true}", "only false");
   CHECK_THAT(rules_in("type: AdamW, params: {max_coeff: 1, muon_lr: 1}"),
              test::contains("max_coeff: no effect: adamw has no such") &&

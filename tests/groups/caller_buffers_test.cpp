@@ -172,6 +172,11 @@ TEST_CASE("bad buffers are named on every rank, and left as they were") {
                                          std::span{reinterpret_cast<ss::bf16*>(&all[400]), 400});
              }),
              contains("are bf16, but this precision has them in fp32"));
+  std::vector<float> captured(400);
+  CHECK_THAT(refusal_of([&](floats all, int /*rank*/) {
+               return ss::caller_buffers(std::span{captured}, all.last(400));
+             }),
+             contains("the flat weights overlap the buffers of rank 0") && contains("on rank 1"));
   CHECK_THAT(refusal_of(flat, 2), contains("stage 0 or 1"));
   CHECK_THAT(refusal_of(flat, 1, 2), contains("add micro-batches up in your gradients"));
 }
@@ -207,6 +212,20 @@ TEST_CASE("poison changes no result") {
     CAPTURE(name_of(run));
     CHECK(difference(on_cpu(run), expected) == none);
   }
+}
+
+TEST_CASE("with it, the next unit's gradients do not take the buffer that was just reduced") {
+  ss::layout model = a_and_b();
+  model.add_unit("twin", {{.name = "c", .shape = {300}}, {.name = "d", .shape = {100}}});
+  const auto seen = on_ranks(2, [&](ss::communicator_ref ranks) {
+    descent<> optimizer(model, {}, ss::zero_stage{3}, ranks, {.poison_released = true});
+    auto gradients = optimizer.gradients(ss::unit_id{1});
+    const std::span<float> stale = gradients["c"];
+    optimizer.reduce(std::move(gradients));
+    const auto next = optimizer.gradients(ss::unit_id{0});
+    return std::string{std::isnan(stale[0]) ? "NaN" : "reused"};
+  });
+  CHECK(seen == std::vector<std::string>(2, "NaN"));
 }
 
 TEST_CASE("with it, a span that outlives its last handle holds NaN at every stage") {

@@ -142,8 +142,8 @@ struct zero_options {
   /// loop is then forward, backward and `step`.
   std::optional<caller_buffers> buffers{};
   /// For debugging. Every handle gets a buffer, which is filled with NaN once the handle is
-  /// released or reduced, so a pointer that outlives it spoils the next loss. It is slower, and
-  /// changes no result of a trainer that has no such pointer.
+  /// released or reduced, so a read through a stale pointer soon after spoils the loss. It is
+  /// slower, and changes no result of a trainer that has no such pointer.
   bool poison_released = false;
 };
 

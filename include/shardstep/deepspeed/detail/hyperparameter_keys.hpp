@@ -116,7 +116,13 @@ class hyperparameter_reader {
     const entry most = use("max_coeff");
     rule.min_trust = least.number(rule.min_trust);
     rule.max_trust = most.number(rule.max_trust);
-    (most.is_set() ? most : least).with_key_context([&] { check_rule(rule); });
+    (most.is_set() ? most : least).with_key_context([&] {
+      if (rule.min_trust > rule.max_trust && rule.max_trust >= 0) {
+        fail("min_coeff is ", rule.min_trust, ", above max_coeff = ", rule.max_trust,
+             "; set both, with min_coeff the smaller");
+      }
+      check_rule(rule);
+    });
   }
 
   void read_own(muon& rule) const {

@@ -125,7 +125,8 @@ inline entry rate_key_of(const entry& params, const deepspeed::grouped_config& o
 /// Notes each key that the `rules` have not used.
 inline void report_other_params(const entry& params, const deepspeed::grouped_config& out) {
   const auto lacks = [&](std::string_view key) {
-    params[key].no_effect(concat(name_of_rule(out.rules.front()), " has no such setting"));
+    params[key].no_effect(
+        concat(name_of_rule(out.rules.front()), " has no such setting in a config"));
   };
   for (const std::string_view key : keys_of_some_rules) {
     lacks(key);
@@ -147,7 +148,7 @@ inline void read_params(const entry& params, const deepspeed::trainer_values& tr
     if (rate_key.is_auto() && !trainer.overrides.lr &&
         family_of(out.rules[group]) != family_of(automatic)) {
       rate_key.note(concat("it is ", rate_of(automatic), ", which the trainer gave for ",
-                           family_of(automatic), ", not for this optimizer"));
+                           family_of(automatic), ", not for this optimizer; write a rate here"));
     }
     std::visit(hyperparameter_reader{params, rate_key, automatic}, out.rules[group]);
   }

@@ -250,14 +250,17 @@ SHARDSTEP_DETAIL_BODY void engine::adopt_weights() {
   require_lent(action);
   weights_->require_none_gathered(action);
   require_own_weights(action);
-  if (topology_->replicas() > 1) {
-    lockstep_->call({operation::initialize}, [&] { weights_->copy_first_replica(); });
-  }
   const auto from_buffers = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
     weights_->arrays.of(placement_of(split_).segment_of(tensor))
         .read({tensor, {first, first + values.size()}}, values);
   };
-  initialize(from_buffers);
+  lockstep_->call({operation::adopt}, [&] {
+    if (topology_->replicas() > 1) {
+      weights_->copy_first_replica();
+    }
+    weights_->overwrite(
+        [&] { lockstep_->all_or_none([&] { weights_->fill_own_slices(from_buffers); }); });
+  });
 }
 
 /// A trainer may fill its weights only after it has built the optimizer. A call that sets some of
@@ -549,6 +552,9 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   std::optional<lent_tensors> lent;
   if (const std::optional<caller_buffers>& buffers = setup.options.buffers) {
     lockstep_->all_or_none([&] { lent.emplace(split_.layout(), formats_, *buffers); });
+    std::string sharers;
+    lockstep_->communicate([&] { sharers = lent->shared_with_another(lockstep_->ranks()); });
+    lockstep_->all_or_none([&] { sharers.empty() ? void() : fail(sharers); });
   }
   if (setup.options.reduce_at_step && split_.stage().shards_gradients()) {
     fail("reduce_at_step needs whole gradients, and so ZeRO stage 0 or 1, not stage ",

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include <shardstep/comm/communicator.hpp>
 #include <shardstep/zero/caller_buffers.hpp>
 #include <shardstep/zero/layout.hpp>
 
@@ -27,6 +29,28 @@ class lent_tensors {
     }
     is_one_array ? cut(arrays[0], formats) : take(arrays, formats);
     require_disjoint();
+  }
+
+  /// Collective. Ranks that are threads easily capture one array between them. Returns the error if
+  /// this rank has, or else nothing.
+  [[nodiscard]] std::string shared_with_another(communicator_ref ranks) const {
+    const auto count = static_cast<std::size_t>(ranks.size());
+    if (ranks.ranks_in_process() < ranks.size()) {
+      return {};
+    }
+    std::vector<index_range> mine(claims_.size());
+    std::ranges::transform(claims_, mine.begin(), &claim::addresses);
+    std::vector<index_range> all(count * mine.size());
+    ranks.all_gather(as_bytes(std::span{mine}), as_writable_bytes(std::span{all}));
+    for (std::size_t i = 0; i < static_cast<std::size_t>(ranks.rank()) * mine.size(); ++i) {
+      const auto own = std::ranges::upper_bound(mine, all[i].begin, {}, &index_range::end);
+      if (own != mine.end() && own->begin < all[i].end) {
+        return concat(claims_[static_cast<std::size_t>(own - mine.begin())].name,
+                      " overlap the buffers of rank ", i / mine.size(),
+                      "; give each rank arrays of its own");
+      }
+    }
+    return {};
   }
 
   /// By `index_of` a tensor. A frozen tensor has no gradient.

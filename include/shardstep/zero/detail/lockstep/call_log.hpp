@@ -33,7 +33,8 @@ enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
   load_weights,
   export_weights,
   swap_in_ema,
-  swap_out_ema
+  swap_out_ema,
+  adopt
 };
 
 /// A call that every rank must make.
@@ -65,7 +66,7 @@ struct operation_words {
 };
 
 inline operation_words words_for(operation what) {
-  constexpr std::array<operation_words, 17> words{{
+  constexpr std::array<operation_words, 18> words{{
       {"building its optimizer"},
       {"initializing"},
       {"gathering ", "handles still held"},
@@ -83,6 +84,7 @@ inline operation_words words_for(operation what) {
       {"exporting its weights", "paths or options"},
       {"swapping its EMA in"},
       {"swapping its EMA out"},
+      {"adopting the caller's weights, as its first step does"},
   }};
   const auto index = static_cast<std::size_t>(what);
   return index < words.size() ? words[index] : operation_words{"in a call of its own"};

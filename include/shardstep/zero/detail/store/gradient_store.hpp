@@ -27,7 +27,7 @@ class gradient_store {
         sums_locally_(!places_.stage.shards_gradients() && setup.ranks.size() > 1),
         waits_for_step_(sums_locally_ && setup.options.reduce_at_step),
         leases_(table.split, setup.options.max_open_gradients, table.spare_buffers,
-                setup.options.overlap && !reduces_promptly_),
+                (setup.options.overlap && !reduces_promptly_) || setup.options.poison_released),
         buffers_(table.gradient_buffers),
         memory_(*table.find(array_role::open_gradients), places_, queue->memory(tier::device),
                 setup.shared),
