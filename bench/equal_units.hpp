@@ -8,13 +8,16 @@
 
 namespace bench {
 
-/// `count` units, each of `tensors` tensors with `size` elements.
-inline shardstep::layout equal_units(std::size_t count, std::size_t size, std::size_t tensors = 1) {
+/// `count` units, each of `tensors` tensors with `size` elements. The units take turns in the
+/// groups.
+inline shardstep::layout equal_units(std::size_t count, std::size_t size, std::size_t tensors = 1,
+                                     std::size_t groups = 1) {
   shardstep::layout layout;
   for (std::size_t unit = 0; unit < count; ++unit) {
     std::vector<shardstep::tensor_spec> specs;
     for (std::size_t i = 0; i < tensors; ++i) {
-      specs.push_back({.name = std::to_string((unit * tensors) + i), .shape = {size}});
+      specs.push_back(
+          {.name = std::to_string((unit * tensors) + i), .shape = {size}, .group = unit % groups});
     }
     layout.add_unit(std::to_string(unit), specs);
   }

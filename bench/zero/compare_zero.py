@@ -122,7 +122,7 @@ def report_alone(program: Path) -> None:
     print_head("ns, host bytes and bytes sent per parameter", *stages)
     for way in WAYS:
         print_by_stage(way, "iteration", "{ns:.2f}, {peak_bytes:.1f}, {sent_bytes:.2f}")
-    for scenario in ("small-units", "checks", "no-overlap", "idle-passes"):
+    for scenario in ("small-units", "two-groups", "checks", "no-overlap", "idle-passes"):
         print_head(scenario, *stages)
         for way in ("MPI, in place", "MPI, copying"):
             print_by_stage(way, scenario, "{ratio:.3f}")

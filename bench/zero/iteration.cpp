@@ -31,7 +31,7 @@ constexpr int thread_ranks = 2;
 constexpr const char* usage =
     "usage: zero_benchmark threads|mpi in-place|copying SCENARIO STAGE\n"
     "SCENARIO is iteration, bare-step, no-overlap, small-units, checks, idle-passes,\n"
-    "lent-blocks, lent-odd-sizes or lent-list\n";
+    "two-groups, lent-blocks, lent-odd-sizes or lent-list\n";
 
 struct workload {
   std::size_t units = 32;
@@ -40,20 +40,22 @@ struct workload {
   /// How long the thread idles for each unit and pass, as it would while a device computes.
   seconds idle{0};
   std::size_t tensors_in_unit = 1;
+  std::size_t groups = 1;
 
   [[nodiscard]] ss::layout layout() const {
-    return bench::equal_units(units, tensor_size, tensors_in_unit);
+    return bench::equal_units(units, tensor_size, tensors_in_unit, groups);
   }
 };
 
-using optimizer_type = ss::sharded_optimizer<ss::adamw, ss::precision::mixed_bf16, ss::zero_stage>;
+template <class Rule>
+using optimizer_of = ss::sharded_optimizer<Rule, ss::precision::mixed_bf16, ss::zero_stage>;
 
 /// Stands for a backward pass. memset writes both bytes of a gradient, and 0x3a3a is 7e-4.
 void fill_gradients(std::span<ss::bf16> values, float activation) {
   std::memset(static_cast<void*>(values.data()), activation > 0 ? 0x3a : 0xba, values.size_bytes());
 }
 
-void step_or_throw(optimizer_type& optimizer) {
+void step_or_throw(auto& optimizer) {
   if (optimizer.step().skipped) {
     throw std::logic_error("a step was skipped, so its time means nothing");
   }
@@ -89,11 +91,13 @@ class bare_step {
   std::vector<bench::tensor<ss::adamw, ss::precision::mixed_bf16>> tensors_;
 };
 
+template <class Rule = ss::adamw>
 class job {
  public:
   job(const workload& work, int stage, ss::communicator_ref ranks)
       : idle_(work.idle),
-        optimizer_(work.layout(), {}, ss::zero_stage{stage}, ranks, work.options, {.threads = 1}) {
+        optimizer_(work.layout(), Rule{}, ss::zero_stage{stage}, ranks, work.options,
+                   {.threads = 1}) {
     optimizer_.initialize([](ss::tensor_id, std::size_t, std::span<float> values) {
       std::fill(values.begin(), values.end(), 0.5F);
     });
@@ -133,7 +137,7 @@ class job {
 
  private:
   seconds idle_;
-  optimizer_type optimizer_;
+  optimizer_of<Rule> optimizer_;
 };
 
 /// The same iteration on the trainer's own two arrays, which it lends whole or as a list.
@@ -176,7 +180,7 @@ class lending_job {
   ss::cpu<> device_{.threads = 1};
   ss::buffer<ss::bf16> weights_;
   ss::buffer<ss::bf16> gradients_;
-  optimizer_type optimizer_;
+  optimizer_of<ss::adamw> optimizer_;
 };
 
 std::string time_alone(const workload& work, int stage, ss::communicator_ref ranks) {
@@ -229,6 +233,12 @@ std::string run(bool in_place, const std::string& scenario, int stage, ss::commu
   if (scenario == "small-units") {
     return time_against(at_stage({1000, 1024, usual.options}),
                         at_stage({1, std::size_t{1000} * 1024, usual.options}), 201, ranks);
+  }
+  if (scenario == "two-groups") {
+    other.groups = 2;
+    other.options.skip_unused = true;
+    return time_against(job<ss::rule_groups<ss::adamw, ss::adamw>>(other, stage, ranks),
+                        at_stage(usual), 21, ranks);
   }
   if (scenario == "checks") {
     // The same calls, checks and messages with next to no data: an upper bound on the checks.
