@@ -65,4 +65,9 @@ if(TARGET shardstep::mpi)
   target_compile_options(network_benchmark PRIVATE -O1)  # The time goes into the library and MPI.
 endif()
 
+if(TARGET shardstep::c_mpi AND CMAKE_C_COMPILER_LOADED)
+  add_executable(c_memory_benchmark memory/c_trainer.c)
+  target_link_libraries(c_memory_benchmark PRIVATE shardstep::c_mpi shardstep_warnings)
+endif()
+
 add_subdirectory(cuda)

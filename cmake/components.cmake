@@ -1,15 +1,16 @@
 # The optional targets. The source tree and the installed package both define them here, so that a
 # package made without MPI or a CUDA toolkit still offers them.
 
+include("${CMAKE_CURRENT_LIST_DIR}/c_api.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 
 # Defines shardstep::<component> for each one in ARGN, or says in a variable why not.
 function(_shardstep_provide_components failure_variable)
   set(failure "")
   foreach(component IN LISTS ARGN)
-    if(NOT component MATCHES "^(cuda|eigen|io|mpi|muon|muon_cuda|nccl|torch)$")
+    if(NOT component MATCHES "^(c|cuda|eigen|io|mpi|muon|muon_cuda|nccl|torch)$")
       string(CONCAT failure "shardstep has no component '${component}'; "
-        "use cuda, eigen, io, mpi, muon, muon_cuda, nccl or torch.")
+        "use c, cuda, eigen, io, mpi, muon, muon_cuda, nccl or torch.")
     endif()
   endforeach()
   foreach(component eigen io mpi muon torch)
@@ -25,13 +26,22 @@ function(_shardstep_provide_components failure_variable)
       cmake_language(CALL _shardstep_define_${component} failure)
     endif()
   endforeach()
+  if("c" IN_LIST ARGN AND NOT failure)
+    _shardstep_define_c(failure)
+  endif()
   set(${failure_variable} "${failure}" PARENT_SCOPE)
 endfunction()
 
 # Sets shardstep_<component>_FOUND for find_package, and the failure of the first required one.
 function(_shardstep_find_components failure_variable)
   set(${failure_variable} "" PARENT_SCOPE)
-  foreach(component IN LISTS shardstep_FIND_COMPONENTS)
+  # The C API goes last, since its parts depend on which of the others there are.
+  set(components ${shardstep_FIND_COMPONENTS})
+  if("c" IN_LIST components)
+    list(REMOVE_ITEM components c)
+    list(APPEND components c)
+  endif()
+  foreach(component IN LISTS components)
     _shardstep_provide_components(failure ${component})
     if(NOT failure)
       set(shardstep_${component}_FOUND TRUE PARENT_SCOPE)

@@ -10,9 +10,16 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # GCC spends a tenth of its time collecting garbage, unless it may keep up to a gigabyte of it.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
 
+# In a cross build CMake would take the build machine's C compiler.
+if(CMAKE_C_COMPILER OR NOT CMAKE_CROSSCOMPILING)
+  enable_language(C)
+  set(CMAKE_C_STANDARD 99)
+  set(CMAKE_C_EXTENSIONS OFF)
+endif()
+
 add_library(shardstep_warnings INTERFACE)
 target_compile_options(shardstep_warnings INTERFACE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow>)
+  $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow>)
 
 _shardstep_provide_components(failure eigen io muon)
 if(failure)
@@ -67,4 +74,21 @@ if(TARGET shardstep::mpi)
   target_link_libraries(shardstep_mpi_ranks PUBLIC shardstep::mpi PRIVATE shardstep_warnings)
   target_compile_options(shardstep_mpi_ranks PRIVATE $<$<CONFIG:Release>:-O1>)
   _shardstep_add_mpi_part(shardstep_mpi_ranks)
+endif()
+
+# Muon's products on the CPU, for the C API and the tests. Eigen crawls at -O0.
+add_library(shardstep_muon_products STATIC EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/c/muon_products.cpp)
+target_link_libraries(shardstep_muon_products
+  PUBLIC shardstep::muon shardstep_step_kernels PRIVATE shardstep_warnings)
+target_compile_options(shardstep_muon_products PRIVATE -O1)
+
+# The C API, on the libraries above. It only hands arrays to them, so it is not optimised. Its GPU
+# has one rule and precision, since nvcc takes long over each. With SHARDSTEP_C on, it is built as it
+# is for users instead.
+if(NOT SHARDSTEP_C)
+  add_library(shardstep_c_support INTERFACE)
+  target_link_libraries(shardstep_c_support INTERFACE shardstep_kernels shardstep_warnings)
+  target_compile_options(shardstep_c_support INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  _shardstep_add_c_targets(KERNELS shardstep_c_support MUON_PRODUCTS shardstep_muon_products
+    MPI_RANKS shardstep_mpi_ranks CUDA_RULES adamw CUDA_PRECISIONS fp32)
 endif()

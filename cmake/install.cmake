@@ -6,6 +6,7 @@ include(GNUInstallDirs)
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/shardstep)
 
 install(DIRECTORY include/shardstep TYPE INCLUDE)
+install(DIRECTORY src DESTINATION ${package_dir})  # Its users compile the C API.
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/shardstep)
 install(TARGETS shardstep EXPORT shardstep-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT shardstep-targets NAMESPACE shardstep:: DESTINATION ${package_dir})
@@ -14,6 +15,7 @@ write_basic_package_version_file(shardstep-config-version.cmake
   COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
 install(
   FILES cmake/add_kernels.cmake
+        cmake/c_api.cmake
         cmake/components.cmake
         cmake/cuda.cmake
         cmake/dependencies.cmake

@@ -8,7 +8,7 @@ find_path(SHARDSTEP_CUBLAS_HEADERS cublas_v2.h HINTS ${SHARDSTEP_CUDA_HEADERS})
 mark_as_advanced(SHARDSTEP_CUBLAS_HEADERS SHARDSTEP_CUDA_HEADERS SHARDSTEP_NCCL_HEADERS)
 
 if(NOT SHARDSTEP_CUDA_HEADERS OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR CMAKE_CROSSCOMPILING)
-  foreach(name cuda_kernel_test cuda_muon_test cuda_zero_test nccl_test)
+  foreach(name cuda_c_test cuda_kernel_test cuda_muon_test cuda_zero_test nccl_test)
     shardstep_skip_test(${name} "it needs the CUDA headers and a native Linux build")
   endforeach()
   return()
@@ -58,6 +58,20 @@ if(SHARDSTEP_NCCL_HEADERS)
     LIBRARIES shardstep_test_nccl_bits shardstep_test_gpu_trainer shardstep_test_on_stand_in)
 else()
   shardstep_skip_test(nccl_test "it needs nccl.h")
+endif()
+
+# The C API's files for the GPU, all under the host compiler.
+if(SHARDSTEP_CUBLAS_HEADERS AND SHARDSTEP_NCCL_HEADERS)
+  set(c_files ${PROJECT_SOURCE_DIR}/src/c/cuda/device.cu ${PROJECT_SOURCE_DIR}/src/c/cuda/nccl.cpp)
+  set_source_files_properties(${c_files} PROPERTIES LANGUAGE CXX)
+  shardstep_add_test_library(shardstep_test_c_bits OBJECT
+    SOURCES c_bits_test.cpp LIBRARIES shardstep_test_gpu shardstep_test_c_job)
+  target_include_directories(shardstep_test_c_bits SYSTEM PUBLIC ${SHARDSTEP_NCCL_HEADERS})
+  shardstep_add_test(cuda_c_test SOURCES c_runtime_test.cpp ${c_files}
+    LIBRARIES shardstep_test_c_bits shardstep_test_on_stand_in)
+  _shardstep_set_c_choices(cuda_c_test "adamw;muon" fp32)
+else()
+  shardstep_skip_test(cuda_c_test "it needs cublas_v2.h and nccl.h")
 endif()
 
 if(TARGET shardstep::cuda)

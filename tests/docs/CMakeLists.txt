@@ -2,6 +2,14 @@
 shardstep_add_test(docs_test SOURCES groups.cpp steps.cpp zero.cpp
   LIBRARIES shardstep_kernels shardstep::io shardstep::muon)
 
+if(CMAKE_C_COMPILER_LOADED)
+  add_executable(docs_c c.c)
+  target_link_libraries(docs_c PRIVATE shardstep::c shardstep_warnings)
+  add_test(NAME docs_test.c COMMAND docs_c)
+else()
+  shardstep_skip_test(docs_test.c "it needs a C compiler")
+endif()
+
 if(TARGET shardstep_cuda_stand_in AND SHARDSTEP_NCCL_HEADERS)
   target_sources(docs_test PRIVATE cuda.cpp)
   target_link_libraries(docs_test PRIVATE shardstep_test_on_stand_in)

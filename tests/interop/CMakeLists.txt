@@ -9,17 +9,6 @@ else()
   shardstep_skip_test(eigen_test "SHARDSTEP_EIGEN and SHARDSTEP_BUILD_EXAMPLES are off")
 endif()
 
-if(TARGET c_steps)
-  include(../support/hidden_test.cmake)
-  shardstep_add_test(c_steps_test OWN_FLAGS SOURCES c_steps_test.cpp LIBRARIES c_steps)
-  set_target_properties(c_steps_test PROPERTIES CXX_STANDARD 17)
-  if(SHARDSTEP_TARGETS_X86_64)
-    shardstep_add_hidden_test(c_steps_test absent SHARDSTEP_ISA=neon)
-  endif()
-else()
-  shardstep_skip_test(c_steps_test "SHARDSTEP_BUILD_EXAMPLES is off")
-endif()
-
 if(TARGET shardstep::torch)
   shardstep_add_test(libtorch_test OWN_FLAGS SOURCES libtorch_archive_test.cpp libtorch_steps_test.cpp
                      LIBRARIES shardstep::torch shardstep_step_kernels)

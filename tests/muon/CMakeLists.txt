@@ -1,8 +1,7 @@
-# The CPU's products and the reference, which are too slow to run unoptimised.
-add_library(shardstep_test_muon STATIC compiled.cpp reference.cpp)
+# The reference, which is too slow to run unoptimised.
+add_library(shardstep_test_muon STATIC reference.cpp)
 target_include_directories(shardstep_test_muon PUBLIC ..)
-target_link_libraries(shardstep_test_muon
-  PUBLIC shardstep::muon shardstep_step_kernels PRIVATE shardstep_warnings)
+target_link_libraries(shardstep_test_muon PUBLIC shardstep_muon_products PRIVATE shardstep_warnings)
 target_compile_options(shardstep_test_muon PRIVATE -O1)
 
 # What every device must pass. A program that links it defines `test::step_muon`.

@@ -21,12 +21,11 @@ add_released_program(zero2_by_hand "the same bits" shardstep_kernels examples/ze
 add_released_program(own_rule "^reached -0\\.5, 0\\.25 and 0\\.5 on " shardstep::shardstep
   examples/own_rule/main.cpp)
 
-if(TARGET c_trainer)
-  enable_language(C)
+if(CMAKE_C_COMPILER_LOADED)
   add_released_program(c_trainer "^reached 0\\.500\n" shardstep_step_kernels
     examples/c_trainer/steps.cpp examples/c_trainer/trainer.c)
 else()
-  shardstep_skip_test(released.c_trainer "it needs SHARDSTEP_BUILD_EXAMPLES and a C compiler")
+  shardstep_skip_test(released.c_trainer "it needs a C compiler")
 endif()
 if(TARGET shardstep::eigen)
   add_released_program(eigen "" "shardstep_kernels;shardstep::eigen" examples/eigen/main.cpp)
