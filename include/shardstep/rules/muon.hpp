@@ -104,7 +104,7 @@ inline muon_direction direction_pass(const muon& rule) {
 /// The pass that moves the weights. For Muon it takes s orthogonalize(u) for its gradient.
 inline sgd weight_pass(const muon& rule) { return {rule.lr, rule.weight_decay}; }
 template <update_rule Rule>
-const Rule& weight_pass(const Rule& rule) {
+Rule weight_pass(const Rule& rule) {
   return rule;
 }
 

@@ -134,9 +134,8 @@ class typed_step final : public bound_step {
       backend<Device>::rewrite(pieces_.device, pieces_.placed, pieces_.table);
     }
     step_context context = inputs.context;
-    if constexpr (is_matrix_rule<Rule>) {
-      context.grad_scale = 1.0;  // The orthogonalised direction has taken the gradient's place.
-    }
+    // Muon's orthogonalised direction has taken the gradient's place, and needs no scaling.
+    context.grad_scale = is_matrix_rule<Rule> ? 1.0 : context.grad_scale;
     backend<Device>::update(pieces_.device, weight_pass(rule_), context, pieces_.placed);
     pieces_.finish(inputs.ema_rate);
   }
