@@ -22,5 +22,6 @@ if(TARGET shardstep::muon_cuda)
     shardstep_test_group_bits shardstep_test_muon_cases shardstep_test_muon CUDA::cublas)
 endif()
 target_compile_definitions(cuda_device_test PRIVATE SHARDSTEP_TEST_SKIP_CODE=${skip_code})
-target_compile_options(cuda_device_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
+# Host code compiles soonest unoptimised, and nvcc optimises the kernels whatever this level is.
+set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG)
 set_tests_properties(cuda_device_test PROPERTIES SKIP_RETURN_CODE ${skip_code})
