@@ -15,6 +15,7 @@ inline shardstep::layout equal_units(std::size_t count, std::size_t size, std::s
   shardstep::layout layout;
   for (std::size_t unit = 0; unit < count; ++unit) {
     std::vector<shardstep::tensor_spec> specs;
+    specs.reserve(tensors);
     for (std::size_t i = 0; i < tensors; ++i) {
       specs.push_back(
           {.name = std::to_string((unit * tensors) + i), .shape = {size}, .group = unit % groups});

@@ -32,6 +32,7 @@ std::array<double, 2> train(const std::string& keys) {
   std::vector<ss::tensor_spec> tensors{{.name = "weight", .shape = {2, 2}},
                                        {.name = "bias", .shape = {size}}};
 
+  // NOLINTNEXTLINE(readability-static-accessed-through-instance): the manual quotes it.
   const ds::grouped_config config = ds::read_grouped_config(path, {.ranks = ranks.size()});
   for (ss::tensor_spec& tensor : tensors) {
     tensor.group = config.group_of(tensor);

@@ -48,7 +48,7 @@ TEST_CASE("a checkpoint of format version 1 loads") {
 TEST_CASE("its release never skipped unused tensors, so a resume that does is told") {
   job run = fixture_job(1);
   run.how.options.skip_unused = true;
-  alone here(run);
+  const alone here(run);
   const loaded found = load(*here, FIXTURES "/checkpoint_v1");
   REQUIRE(found.warnings.size() == 1);
   CHECK_THAT(found.warnings[0], contains("skip_unused = false"));

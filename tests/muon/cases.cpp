@@ -36,10 +36,10 @@ struct pytorch_error {
 /// Infinite if the lengths differ or there is a NaN.
 template <class T>
 double largest_difference(const floats& found, const std::vector<T>& expected) {
-  double largest = found.size() == expected.size() ? 0 : double{infinity};
+  double largest = found.size() == expected.size() ? 0 : HUGE_VAL;
   for (std::size_t k = 0; k < std::min(found.size(), expected.size()); ++k) {
     const double difference = std::abs(double{found[k]} - expected[k]);
-    largest = std::isnan(difference) ? double{infinity} : std::max(largest, difference);
+    largest = std::isnan(difference) ? HUGE_VAL : std::max(largest, difference);
   }
   return largest;
 }

@@ -59,9 +59,10 @@ TEST_CASE("SGD, LAMB and Muon end alike at every stage, offloaded and resumed", 
   const std::string rule = GENERATE("sgd", "momentum_sgd", "lamb", "muon");
   const std::string flags = "--ranks 3 --optimizer " + rule;
   const training_run unbroken = here.train(flags + " --zero 0");
-  for (const std::string stage : {"1", "2", "3", "1 --offload nvme", "3 --offload nvme"}) {
+  for (const std::string stage : {" --zero 1", " --zero 2", " --zero 3", " --zero 1 --offload nvme",
+                                  " --zero 3 --offload nvme"}) {
     CAPTURE(rule, stage);
-    check_same_run(here.train(flags + " --zero " + stage), unbroken);
+    check_same_run(here.train(flags + stage), unbroken);
   }
   CHECK(here.train(flags + " --steps 2 --zero 3 --offload nvme --save saves").steps.size() == 2);
   const training_run resumed = here.train(flags + " --zero 2 --resume saves");

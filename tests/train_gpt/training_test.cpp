@@ -88,8 +88,8 @@ TEST_CASE("the loss falls with each optimizer and precision", "[train_gpt]") {
   for (const std::string optimizer :
        {"adamw", "adam", "lion", "adagrad", "sgd", "momentum_sgd", "lamb", "muon"}) {
     // LAMB moves each tensor by a share of its size, so it starts slowly.
-    const std::string steps = optimizer == "lamb" ? "--steps 400" : "--steps 100";
-    const std::string flags = steps + " --width 24 --layers 1 --optimizer=" + optimizer;
+    std::string flags = optimizer == "lamb" ? "--steps 400" : "--steps 100";
+    flags += " --width 24 --layers 1 --optimizer=" + optimizer;
     for (const std::string precision :
          {" --precision=fp32", " --precision=bf16", " --precision=fp16"}) {
       CAPTURE(flags, precision);

@@ -216,6 +216,7 @@ inline void read_schedule(const entry& top, const deepspeed::trainer_values& tra
   // If the trainer overrides the optimizer, that section has a note already, and its keys get none.
   const entry optimizer = top["optimizer"];
   std::vector<entry> rate_keys;
+  rate_keys.reserve(out.rules.size());
   for (std::size_t group = 0; group < out.rules.size(); ++group) {
     rate_keys.push_back(trainer.overrides.rule ? optimizer
                                                : rate_key_of(optimizer["params"], out, group));

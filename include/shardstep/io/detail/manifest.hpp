@@ -37,11 +37,19 @@ inline std::string padded(std::uint64_t number, std::size_t width, int base = 10
 
 /// Such as "weights-00002.safetensors" or "state0-00002.safetensors".
 inline std::string part_file_name(std::size_t array, std::size_t part) {
-  const std::string name = array == weights_array   ? "weights"
-                           : array == moments_array ? "moments"
-                           : array == ema_array     ? "ema"
-                                                    : concat("state", array - 1);
-  return concat(name, "-", padded(part, 5), ".safetensors");
+  const auto named = [&](const auto& name) {
+    return concat(name, "-", padded(part, 5), ".safetensors");
+  };
+  switch (array) {
+    case weights_array:
+      return named("weights");
+    case moments_array:
+      return named("moments");
+    case ema_array:
+      return named("ema");
+    default:
+      return named(concat("state", array - 1));
+  }
 }
 
 /// Each saving rank writes one part. Element i of a tensor is in part (offset + i) / part_size.

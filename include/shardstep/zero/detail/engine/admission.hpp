@@ -47,6 +47,8 @@ inline std::string describe_update(const rule_set& rules, const step_control& co
                        scaling.minimum, ")\n");
 }
 
+inline const char* on_or_off(bool is_on) { return is_on ? "on" : "off"; }
+
 inline std::string describe_stores(stores held, const storage_formats& formats,
                                    const zero_options& options) {
   std::string text =
@@ -54,7 +56,7 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
   if (includes(held, stores::weights)) {
     text += concat(format_name(formats.working), " weights\n", formats.bytes.master,
                    " more bytes for each weight\nmax_gathered_units = ", options.max_gathered_units,
-                   "\noverlap ", options.overlap ? "on" : "off", "\nprefetch_bytes = ",
+                   "\noverlap ", on_or_off(options.overlap), "\nprefetch_bytes = ",
                    options.prefetch_bytes ? concat(*options.prefetch_bytes) : "unset", "\n");
   }
   if (includes(held, stores::gradients)) {
@@ -63,8 +65,8 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
         " gradients\nmax_open_gradients = ", options.max_open_gradients, "\nreduce_buffer_bytes = ",
         options.reduce_buffer_bytes == automatic_size ? "automatic"
                                                       : concat(options.reduce_buffer_bytes),
-        "\nreduce_at_step ", options.reduce_at_step ? "on" : "off", "\nskip_unused ",
-        options.skip_unused ? "on" : "off", "\n");
+        "\nreduce_at_step ", on_or_off(options.reduce_at_step), "\nskip_unused ",
+        on_or_off(options.skip_unused), "\n");
   }
   text +=
       concat("replicas = ", options.replicas, "\ngroup_size = ", options.group_size, "\n",
@@ -76,7 +78,7 @@ inline std::string describe_stores(stores held, const storage_formats& formats,
   text += options.poison_released ? "poison_released on\n" : "";
   if (held == stores::all) {
     text +=
-        concat("share_memory ", options.share_memory ? "on" : "off",
+        concat("share_memory ", on_or_off(options.share_memory),
                "\nema_decay = ", options.ema_decay ? concat(*options.ema_decay) : "unset", "\n");
   }
   if (includes(held, stores::states)) {

@@ -37,23 +37,12 @@ class ema_store {
 
   /// Collective. Gives the model the average, rounded to the working type, or its own weights back.
   void swap(bool in) {
-    const weight_arrays& weights = weights_.arrays;
     std::vector<float> values;
     weights_.replace_working([&] {
       for (const piece& mine : owned_) {
         for_each_chunk(mine.range, values_per_copy, [&](index_range range) {
-          const piece part{mine.tensor, range};
           values.resize(range.size());
-          if (stash_) {
-            const auto bytes =
-                as_writable_bytes(std::span{values}).first(stash_->width().bytes_for(range.size()));
-            (in ? weights.trained : *stash_).get(part, bytes);
-            (in ? *stash_ : weights.trained).put(part, bytes);
-          }
-          if (in || !stash_) {
-            (in ? array : weights.authoritative(mine.tensor)).read(part, values);
-            weights.trained.write(part, values);
-          }
+          swap_part(in, {mine.tensor, range}, values);
         });
       }
     });
@@ -78,6 +67,20 @@ class ema_store {
   bool is_swapped_in = false;
 
  private:
+  /// Working weights that no master can restore wait in the stash.
+  void swap_part(bool in, piece part, std::span<float> room) const {
+    const weight_arrays& weights = weights_.arrays;
+    if (stash_) {
+      const auto bytes = as_writable_bytes(room).first(stash_->width().bytes_for(room.size()));
+      (in ? weights.trained : *stash_).get(part, bytes);
+      (in ? *stash_ : weights.trained).put(part, bytes);
+    }
+    if (in || !stash_) {
+      (in ? array : weights.authoritative(part.tensor)).read(part, room);
+      weights.trained.write(part, room);
+    }
+  }
+
   const placement& places_;
   weight_store& weights_;
   std::unique_ptr<exchange> exchange_;
