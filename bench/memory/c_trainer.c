@@ -77,7 +77,7 @@ int main(int argc, char** argv) {
   options.max_grad_norm = 1;
   options.buffers = &(shardstep_buffers){weights, count, gradients, count};
   options.buffer_count = 1;
-  shardstep_plan plan = {.struct_size = sizeof plan};
+  shardstep_plan plan = shardstep_default_plan();
   check(shardstep_plan_memory(layout, &rule, 1, SHARDSTEP_FP32, 1, shardstep_rank_count(ranks),
                               SHARDSTEP_PLAN_ONE_HOST, &options, &plan));
   shardstep_optimizer* optimizer = NULL;

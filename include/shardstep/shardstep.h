@@ -8,10 +8,13 @@
 //
 // Structs. One that starts with `struct_size` may gain fields at its end. Take it from its
 // `shardstep_default_` function, which has the defaults of the C++ API, and then set what you need.
-// One that the library owns may grow too, so keep only the pointer to it. The others never change.
+// One that the library hands out singly may grow too, so keep only the pointer to it. The others,
+// such as those that it hands out as arrays, never change.
 //
 // Threads. Devices and finished layouts may be shared. Other handles serve one thread at a time.
-// Every rank makes the calls that are marked collective, in the same order.
+// Every rank makes the calls that are marked collective, in the same order. A rank may refuse its
+// own bad argument before it meets the others; it should then call `shardstep_ranks_abort`. Use
+// that to stop a thread in a call, too: `pthread_cancel` or `longjmp` out of one ends the process.
 
 // NOLINTBEGIN(modernize-*, performance-enum-size): this is C
 #include <stdbool.h>
@@ -51,7 +54,8 @@ enum {
   SHARDSTEP_OTHER_ERROR
 };
 
-/// The message of this thread's latest failure, or "". It is valid until its next one.
+/// The message of this thread's latest failure, or "". It is valid until its next one, and is cut
+/// short after 8,191 bytes.
 const char* shardstep_last_error(void);
 
 // Devices.
@@ -294,7 +298,8 @@ typedef struct shardstep_loss_scaling {
 } shardstep_loss_scaling;
 
 /// Weights and gradients that the caller owns, with their numbers of elements. They are of the
-/// precision's type, in the device's memory, and must outlive the optimizer.
+/// precision's type, in the device's memory, and must outlive the optimizer. After
+/// SHARDSTEP_COMMUNICATION_ERROR, MPI may still hold them: call MPI_Abort before you free them.
 typedef struct shardstep_buffers {
   void* weights;
   size_t weight_count;
@@ -340,7 +345,7 @@ typedef struct shardstep_memory_use {
   size_t weights, gradients, states, buffers;
 } shardstep_memory_use;
 
-/// What one rank holds, apart from the caller's buffers. Set `struct_size` before asking for one.
+/// What one rank holds, apart from the caller's buffers.
 typedef struct shardstep_plan {
   size_t struct_size;
   /// On the GPU, in ordinary host memory, in pinned host memory, and in files.
@@ -364,8 +369,8 @@ shardstep_status shardstep_plan_memory(const shardstep_layout* layout, const sha
 typedef struct shardstep_optimizer shardstep_optimizer;
 
 /// Collective. It takes a rule for each group, and a stage from 0 to 3. It allocates all that the
-/// optimizer will use, or fails on every rank. The weights have no values yet, unless they are the
-/// caller's own.
+/// optimizer will use, or else none does on any rank. The weights have no values yet, unless they
+/// are the caller's own.
 shardstep_status shardstep_optimizer_create(const shardstep_layout* layout,
                                             const shardstep_rule* rules, size_t rule_count,
                                             shardstep_precision precision, int stage,
@@ -419,7 +424,7 @@ shardstep_status shardstep_mark_unused(shardstep_optimizer* optimizer, size_t te
 /// early what the step would do; leave those gradients alone from then on.
 shardstep_status shardstep_reduce(shardstep_optimizer* optimizer, size_t unit);
 
-/// Collective. Forgets the gradients since the last step, open ones included.
+/// Collective. Forgets the gradients since the last step. Open ones are closed even if it fails.
 shardstep_status shardstep_discard_gradients(shardstep_optimizer* optimizer);
 
 /// One tensor's L2 norms, before the update.
@@ -500,11 +505,19 @@ typedef struct shardstep_entry {
   const char* value;
 } shardstep_entry;
 
-/// Adds a checkpoint to `folder`, which every rank must see, and gives its path. Only `keep` of
-/// this run's then remain, or all with 0. After a failure the earlier ones are as they were.
+typedef struct shardstep_save_options {
+  size_t struct_size;
+  /// How many of this run's checkpoints remain afterwards; 0 keeps all.
+  size_t keep;
+  const shardstep_entry* metadata;
+  size_t metadata_count;
+} shardstep_save_options;
+
+/// Adds a checkpoint to `folder`, which every rank must see, and gives its path. After a failure
+/// the earlier ones are as they were.
 shardstep_status shardstep_save_checkpoint(shardstep_optimizer* optimizer, const char* folder,
-                                           size_t keep, const shardstep_entry* metadata,
-                                           size_t metadata_count, const char** path);
+                                           const shardstep_save_options* options,
+                                           const char** path);
 
 typedef struct shardstep_checkpoint {
   const char* path;
@@ -532,6 +545,14 @@ shardstep_status shardstep_load_latest_checkpoint(shardstep_optimizer* optimizer
 /// NULL makes the call fail. Where the function itself is NULL, the names are the same.
 typedef const char* (*shardstep_rename)(void* user, const char* name);
 
+typedef struct shardstep_weights_options {
+  size_t struct_size;
+  /// For a load: tensors that the file lacks keep their values.
+  bool allow_missing;
+  shardstep_rename name_in_file;
+  void* user;
+} shardstep_weights_options;
+
 /// Tensors of the layout that the file lacks, and tensors of the file that the layout lacks.
 typedef struct shardstep_loaded_weights {
   const char* const* missing;
@@ -540,16 +561,15 @@ typedef struct shardstep_loaded_weights {
   size_t unused_count;
 } shardstep_loaded_weights;
 
-/// Sets the weights from a safetensors file, a Hugging Face index or folder, or a checkpoint. With
-/// `allow_missing`, tensors that the file lacks keep their values.
+/// Sets the weights from a safetensors file, a Hugging Face index or folder, or a checkpoint.
 shardstep_status shardstep_load_weights(shardstep_optimizer* optimizer, const char* path,
-                                        bool allow_missing, shardstep_rename name_in_file,
-                                        void* user, const shardstep_loaded_weights** loaded);
+                                        const shardstep_weights_options* options,
+                                        const shardstep_loaded_weights** loaded);
 
 /// Writes the full-precision weights, rounded to `element`, as one safetensors file.
 shardstep_status shardstep_export_weights(shardstep_optimizer* optimizer, const char* file,
-                                          shardstep_element element, shardstep_rename name_in_file,
-                                          void* user);
+                                          shardstep_element element,
+                                          const shardstep_weights_options* options);
 
 // Defaults.
 
@@ -561,6 +581,9 @@ void shardstep_init_context(shardstep_context* context, size_t size);
 void shardstep_init_loss_scaling(shardstep_loss_scaling* scaling, size_t size);
 void shardstep_init_options(shardstep_options* options, size_t size);
 void shardstep_init_step_options(shardstep_step_options* options, size_t size);
+void shardstep_init_save_options(shardstep_save_options* options, size_t size);
+void shardstep_init_weights_options(shardstep_weights_options* options, size_t size);
+void shardstep_init_plan(shardstep_plan* plan, size_t size);
 
 /// A kind that does not exist is refused when the rule is used.
 static inline shardstep_rule shardstep_default_rule(shardstep_rule_kind kind) {
@@ -604,6 +627,24 @@ static inline shardstep_step_options shardstep_default_step_options(void) {
   shardstep_step_options options;
   shardstep_init_step_options(&options, sizeof options);
   return options;
+}
+
+static inline shardstep_save_options shardstep_default_save_options(void) {
+  shardstep_save_options options;
+  shardstep_init_save_options(&options, sizeof options);
+  return options;
+}
+
+static inline shardstep_weights_options shardstep_default_weights_options(void) {
+  shardstep_weights_options options;
+  shardstep_init_weights_options(&options, sizeof options);
+  return options;
+}
+
+static inline shardstep_plan shardstep_default_plan(void) {
+  shardstep_plan plan;
+  shardstep_init_plan(&plan, sizeof plan);
+  return plan;
 }
 
 #if defined(__cplusplus)

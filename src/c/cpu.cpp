@@ -1,6 +1,9 @@
 // The CPU as a device of the C API.
 
+#include <array>
+#include <cstddef>
 #include <memory>
+#include <new>
 #include <variant>
 
 #include "shardstep_c_choices.hpp"
@@ -20,8 +23,10 @@ using typed_cpu = typed_device<cpu<>, std::variant<SHARDSTEP_DETAIL_C_RULES>,
 extern "C" {
 
 const shardstep_device* shardstep_cpu() {
-  static const typed_cpu automatic{cpu<>{}};
-  return &automatic;
+  // It is never destroyed, since one rank's thread may call exit() while others are using it.
+  alignas(typed_cpu) static std::array<std::byte, sizeof(typed_cpu)> room;
+  static const auto* const automatic = new (room.data()) typed_cpu{cpu<>{}};
+  return automatic;
 }
 
 shardstep_status shardstep_device_create_cpu(int threads, shardstep_device** device) {

@@ -1,24 +1,20 @@
 // Exceptions as statuses and messages.
 
+#include <array>
 #include <exception>
 #include <new>
-#include <string>
+#include <string_view>
 
 #include "boundary.hpp"
 
 namespace shardstep::detail::c {
 namespace {
 
-thread_local std::string message_storage;
-thread_local const char* last_message = "";
+/// It has no destructor, so an `atexit` handler can still read it.
+thread_local std::array<char, 8192> last_message{};
 
-shardstep_status failure(shardstep_status status, const char* message) noexcept {
-  try {
-    message_storage = message;
-    last_message = message_storage.c_str();
-  } catch (const std::bad_alloc&) {
-    last_message = "shardstep: a call failed, and there is no memory for its message";
-  }
+shardstep_status failure(shardstep_status status, std::string_view message) noexcept {
+  last_message[message.copy(last_message.data(), last_message.size() - 1)] = '\0';
   return status;
 }
 
@@ -53,4 +49,4 @@ shardstep_status guarded(function_ref<void()> call) noexcept {
 
 }  // namespace shardstep::detail::c
 
-const char* shardstep_last_error() { return shardstep::detail::c::last_message; }
+const char* shardstep_last_error() { return shardstep::detail::c::last_message.data(); }

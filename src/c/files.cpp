@@ -39,37 +39,16 @@ const shardstep_loaded_weights* keep_weights(kept_results& kept, loaded_weights 
   return &kept.shown_weights;
 }
 
-tensor_renamer renamer_from(shardstep_rename name_in_file, void* user) {
-  if (name_in_file == nullptr) {
-    return {};
-  }
-  return [=](const std::string& name) {
-    const char* renamed = name_in_file(user, name.c_str());
-    if (renamed == nullptr) {
-      fail<error>("name_in_file returned NULL for '", name, "'");
-    }
-    return std::string{renamed};
-  };
-}
-
 }  // namespace
 
 extern "C" {
 
 shardstep_status shardstep_save_checkpoint(shardstep_optimizer* optimizer, const char* folder,
-                                           size_t keep, const shardstep_entry* metadata,
-                                           size_t metadata_count, const char** path) {
+                                           const shardstep_save_options* options,
+                                           const char** path) {
   return guarded([&] {
-    save_options options{.keep = keep};
-    for (const auto& entry :
-         array_of<const shardstep_entry>("metadata", metadata, metadata_count)) {
-      const char* key = non_null("a key of the metadata", entry.key);
-      const char* value = non_null(concat("the value of '", key, "'"), entry.value);
-      if (!options.metadata.emplace(key, value).second) {
-        fail("the metadata has the key '", key, "' twice; give each once");
-      }
-    }
-    const auto saved = save_from(engine_in(optimizer), non_null("the folder", folder), options);
+    const auto saved =
+        save_from(engine_in(optimizer), non_null("the folder", folder), save_options_from(options));
     optimizer->kept.saved_path = saved.string();
     give(path, optimizer->kept.saved_path.c_str());
   });
@@ -93,21 +72,21 @@ shardstep_status shardstep_load_latest_checkpoint(shardstep_optimizer* optimizer
 }
 
 shardstep_status shardstep_load_weights(shardstep_optimizer* optimizer, const char* path,
-                                        bool allow_missing, shardstep_rename name_in_file,
-                                        void* user, const shardstep_loaded_weights** loaded) {
+                                        const shardstep_weights_options* options,
+                                        const shardstep_loaded_weights** loaded) {
   return guarded([&] {
     loaded_weights found = load_weights_into(engine_in(optimizer), non_null("the path", path),
-                                             {renamer_from(name_in_file, user), allow_missing});
+                                             weights_options_from(options));
     give(loaded, keep_weights(optimizer->kept, std::move(found)));
   });
 }
 
 shardstep_status shardstep_export_weights(shardstep_optimizer* optimizer, const char* file,
-                                          shardstep_element element, shardstep_rename name_in_file,
-                                          void* user) {
+                                          shardstep_element element,
+                                          const shardstep_weights_options* options) {
   return guarded([&] {
     export_from(engine_in(optimizer), non_null("the file", file), format_from("element", element),
-                {renamer_from(name_in_file, user)});
+                {weights_options_from(options).name_in_file});
   });
 }
 }

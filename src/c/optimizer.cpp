@@ -146,6 +146,9 @@ shardstep_status shardstep_open_gradients(shardstep_optimizer* optimizer, size_t
   return guarded([&] {
     const unit_spec& spec = unit_in(optimizer, unit);
     const auto pointers = pointers_for(spec, gradients, count);
+    if (optimizer->open[unit]) {
+      fail("the gradients of '", spec.name, "' are already open; keep the pointers that you got");
+    }
     optimizer->open[unit] = engine_in(optimizer).open_gradients(
         unit_id{unit}, zeroed ? gradient_start::zero : gradient_start::unset);
     for (std::size_t i = 0; i < count; ++i) {
@@ -193,6 +196,13 @@ shardstep_status shardstep_optimizer_step(shardstep_optimizer* optimizer,
                                           const shardstep_step_options* options,
                                           const shardstep_report** report) {
   return guarded([&] {
+    const std::vector<lease_ptr>& open = non_null("the optimizer", optimizer)->open;
+    for (std::size_t unit = 0; unit < open.size(); ++unit) {
+      if (open[unit]) {
+        fail("the gradients of '", unit_in(optimizer, unit).name,
+             "' are still open; call shardstep_reduce or shardstep_discard_gradients first");
+      }
+    }
     step_report made = engine_in(optimizer).step(step_options_from(options));
     give(report, keep_report(optimizer->kept, std::move(made)));
   });

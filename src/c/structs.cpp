@@ -122,6 +122,14 @@ void pair_fields(shardstep_step_options& c, step_options& cpp, auto pair) {
   SHARDSTEP_DETAIL_PAIR(report_norms);
 }
 
+void pair_fields(shardstep_save_options& c, save_options& cpp, auto pair) {
+  SHARDSTEP_DETAIL_PAIR(keep);
+}
+
+void pair_fields(shardstep_weights_options& c, load_weights_options& cpp, auto pair) {
+  SHARDSTEP_DETAIL_PAIR(allow_missing);
+}
+
 void pair_fields(shardstep_options& c, zero_options& cpp, auto pair) {
   SHARDSTEP_DETAIL_PAIR(max_grad_norm);
   SHARDSTEP_DETAIL_PAIR(max_micro_batches);
@@ -175,6 +183,8 @@ SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_context, first_index);
 SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_loss_scaling, minimum);
 SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_options, gpu_reserve);
 SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_step_options, grad_scale);
+SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_save_options, metadata_count);
+SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_weights_options, user);
 SHARDSTEP_DETAIL_FIRST_SIZE(shardstep_plan, shared);
 #undef SHARDSTEP_DETAIL_FIRST_SIZE
 
@@ -340,6 +350,38 @@ step_options step_options_from(const shardstep_step_options* options) {
   return cpp;
 }
 
+save_options save_options_from(const shardstep_save_options* options) {
+  save_options cpp;
+  const shardstep_save_options given =
+      options != nullptr ? read_struct("the save options", options, cpp) : shardstep_save_options{};
+  for (const auto& entry :
+       array_of<const shardstep_entry>("metadata", given.metadata, given.metadata_count)) {
+    const char* key = non_null("a key of the metadata", entry.key);
+    const char* value = non_null(concat("the value of '", key, "'"), entry.value);
+    if (!cpp.metadata.emplace(key, value).second) {
+      fail("the metadata has the key '", key, "' twice; give each once");
+    }
+  }
+  return cpp;
+}
+
+load_weights_options weights_options_from(const shardstep_weights_options* options) {
+  load_weights_options cpp;
+  const shardstep_weights_options given = options != nullptr
+                                              ? read_struct("the weights options", options, cpp)
+                                              : shardstep_weights_options{};
+  if (given.name_in_file != nullptr) {
+    cpp.name_in_file = [given](const std::string& name) {
+      const char* renamed = given.name_in_file(given.user, name.c_str());
+      if (renamed == nullptr) {
+        fail<error>("name_in_file returned NULL for '", name, "'");
+      }
+      return std::string{renamed};
+    };
+  }
+  return cpp;
+}
+
 void write_plan(const memory_plan& plan, shardstep_plan* result) {
   const auto use = [](memory_use of) {
     return shardstep_memory_use{of.weights, of.gradients, of.states, of.buffers};
@@ -377,6 +419,18 @@ void shardstep_init_options(shardstep_options* options, size_t size) {
 
 void shardstep_init_step_options(shardstep_step_options* options, size_t size) {
   write_struct(defaults_of<shardstep_step_options>(step_options{}), options, size);
+}
+
+void shardstep_init_save_options(shardstep_save_options* options, size_t size) {
+  write_struct(defaults_of<shardstep_save_options>(save_options{}), options, size);
+}
+
+void shardstep_init_weights_options(shardstep_weights_options* options, size_t size) {
+  write_struct(defaults_of<shardstep_weights_options>(load_weights_options{}), options, size);
+}
+
+void shardstep_init_plan(shardstep_plan* plan, size_t size) {
+  write_struct(shardstep_plan{}, plan, size);
 }
 }
 

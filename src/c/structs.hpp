@@ -9,6 +9,8 @@
 #include <variant>
 #include <vector>
 
+#include <shardstep/io/checkpoints.hpp>
+#include <shardstep/io/weights.hpp>
 #include <shardstep/rules/any_rule.hpp>
 #include <shardstep/rules/sparse_adam.hpp>
 #include <shardstep/steps/step_context.hpp>
@@ -42,9 +44,11 @@ std::vector<tensor_spec> tensors_from(const shardstep_tensor_spec* tensors, std:
 std::vector<builtin_rule> groups_from(const shardstep_rule* rules, std::size_t count);
 caller_buffers buffers_from(std::span<const shardstep_buffers> buffers, precision_id precision);
 
-/// For these two, null gives the defaults.
+/// For these, null gives the defaults.
 job_options options_from(const shardstep_options* options, precision_id precision);
 step_options step_options_from(const shardstep_step_options* options);
+save_options save_options_from(const shardstep_save_options* options);
+load_weights_options weights_options_from(const shardstep_weights_options* options);
 
 void write_plan(const memory_plan& plan, shardstep_plan* result);
 

@@ -177,13 +177,16 @@ TEST_CASE("bad calls between steps change no result") {
   shardstep_plan plan{};
   CHECK_REFUSED(shardstep_memory(o, &plan), "struct_size of the plan");
   const std::array<shardstep_entry, 2> twice{{{"a", "1"}, {"a", "2"}}};
-  CHECK_REFUSED(shardstep_save_checkpoint(o, absent.c_str(), 0, twice.data(), 2, nullptr), "twice");
-  CHECK_THAT(refusal(shardstep_load_weights(o, absent.c_str(), false, nullptr, nullptr, nullptr),
+  shardstep_save_options saving = shardstep_default_save_options();
+  saving.metadata = twice.data();
+  saving.metadata_count = 2;
+  CHECK_REFUSED(shardstep_save_checkpoint(o, absent.c_str(), &saving, nullptr), "twice");
+  CHECK_THAT(refusal(shardstep_load_weights(o, absent.c_str(), nullptr, nullptr),
                      SHARDSTEP_DAMAGED_FILE_ERROR),
              contains(absent));
-  CHECK_THAT(refusal(shardstep_save_checkpoint(o, "/dev/null/x", 0, nullptr, 0, nullptr),
-                     SHARDSTEP_IO_ERROR),
-             contains("/dev/null"));
+  CHECK_THAT(
+      refusal(shardstep_save_checkpoint(o, "/dev/null/x", nullptr, nullptr), SHARDSTEP_IO_ERROR),
+      contains("/dev/null"));
   CHECK((alone.finish() == run_on_threads(job{.stage = 3}, 1)));
 }
 

@@ -228,8 +228,7 @@ TEST_CASE("the plan is that of C++, and what the optimizer holds") {
                            plan.shared};
   };
   const auto planned = [&](const job& run, int flags) {
-    shardstep_plan plan{};
-    plan.struct_size = sizeof plan;
+    shardstep_plan plan = shardstep_default_plan();
     ok(shardstep_plan_memory(layout_of(model_with(run.rules.size())).get(), run.rules.data(),
                              run.rules.size(), run.precision, run.stage, 2, flags, &run.options,
                              &plan));
@@ -260,8 +259,7 @@ TEST_CASE("the plan is that of C++, and what the optimizer holds") {
   run = sharded(2);
   run.rules = {shardstep_default_rule(SHARDSTEP_MUON), shardstep_default_rule(SHARDSTEP_SGD)};
   run.precision = SHARDSTEP_COMPACT;
-  shardstep_plan held{};
-  held.struct_size = sizeof held;
+  shardstep_plan held = shardstep_default_plan();
   on_threads(2, [&](shardstep_ranks* ranks) {
     if (const trainer mine(run, ranks); shardstep_rank(ranks) == 1) {
       ok(shardstep_memory(mine.get(), &held));
@@ -285,10 +283,11 @@ TEST_CASE("a checkpoint resumes on other ranks, in C and in C++") {
   on_threads(2, [&](shardstep_ranks* mine) {
     trainer run(sharded(3), mine);
     const shardstep_entry position{"position", "12"};
+    const shardstep_save_options saving{sizeof saving, 1, &position, 1};
     const char* made = nullptr;
     for (int step = 1; step <= 2; ++step) {
       run.train(step);
-      ok(shardstep_save_checkpoint(run.get(), where, 1, &position, 1, &made));
+      ok(shardstep_save_checkpoint(run.get(), where, &saving, &made));
     }
     if (const record all = run.tensors(); shardstep_rank(mine) == 0) {
       saved = all;
@@ -331,7 +330,10 @@ TEST_CASE("weights are exported and loaded, rounded and renamed") {
     return name == std::string{"gain"} ? static_cast<std::string*>(user)->c_str() : name;
   };
   std::string other_name = "scale";
-  ok(shardstep_export_weights(source.get(), file.c_str(), SHARDSTEP_FP16, rename, &other_name));
+  const shardstep_weights_options renaming{sizeof renaming, false, rename, &other_name};
+  shardstep_weights_options lenient = shardstep_default_weights_options();
+  lenient.allow_missing = true;
+  ok(shardstep_export_weights(source.get(), file.c_str(), SHARDSTEP_FP16, &renaming));
   std::vector<float> rounded = weights_of(source.get(), 4);
   for (float& value : rounded) {
     value = static_cast<float>(ss::fp16{value});
@@ -339,12 +341,12 @@ TEST_CASE("weights are exported and loaded, rounded and renamed") {
 
   const trainer target({}, ranks.get());
   const shardstep_loaded_weights* loaded = nullptr;
-  ok(shardstep_load_weights(target.get(), file.c_str(), true, nullptr, nullptr, &loaded));
+  ok(shardstep_load_weights(target.get(), file.c_str(), &lenient, &loaded));
   REQUIRE(loaded->missing_count == 1);
   REQUIRE(loaded->unused_count == 1);
   CHECK(loaded->missing[0] == std::string{"gain"});
   CHECK(loaded->unused[0] == other_name);
-  ok(shardstep_load_weights(target.get(), file.c_str(), false, rename, &other_name, nullptr));
+  ok(shardstep_load_weights(target.get(), file.c_str(), &renaming, nullptr));
   CHECK(weights_of(target.get(), 4) == rounded);
 }
 

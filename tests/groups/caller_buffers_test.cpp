@@ -89,7 +89,7 @@ TEST_CASE("weights that are filled after construction, or adopted later, reach t
   optimizer.adopt_weights();
   optimizer.step();
   CHECK(static_cast<float>(weights[399]) == 6.75F);
-  CHECK(optimizer.memory().host == ss::memory_use{.states = 3 * 256 * sizeof(float)});
+  CHECK(optimizer.memory().host == ss::memory_use{.states = sizeof(float) * 3 * 256});
 }
 
 TEST_CASE("weights that are filled after construction are read, saved and kept beside a write") {

@@ -129,30 +129,39 @@ rank_loop::rank_loop(group_job run, const rank_options& own, ss::detail::engine&
   });
 }
 
+bool rank_loop::uses(int iteration, const ss::tensor_spec& spec) const {
+  return !spec.name.starts_with("rare") ||
+         (has_gradient(iteration, spec.name) && rank_ == iteration % run_.ranks);
+}
+
+std::vector<float> rank_loop::own_gradient(int iteration, ss::tensor_id tensor) const {
+  const ss::tensor_spec& spec = run_.model.tensor(tensor);
+  const auto ranks = static_cast<float>(run_.ranks);
+  const auto scale = static_cast<float>(engine_.control().scaler.scale());
+  const bool is_rare = spec.name.starts_with("rare");
+  const bool is_used = uses(iteration, spec);
+  std::vector<float> values(spec.frozen ? 0 : spec.size(), std::numeric_limits<float>::quiet_NaN());
+  for (std::size_t i = 0; i < values.size() && is_used; ++i) {
+    const float mean = mean_gradient(iteration, ss::index_of(tensor), i);
+    values[i] = scale * (is_rare ? mean * ranks
+                                 : mean + ((static_cast<float>(2 * rank_) - ranks + 1) / 32));
+  }
+  return values;
+}
+
 void rank_loop::backward(int iteration, ss::unit_id unit) {
   ss::detail::with_element(engine_.formats().gradient, [&]<class T>(T /*element*/) {
     ss::unit_view<T> gradients(
         lent_ == nullptr ? engine_.open_gradients(unit, ss::gradient_start::unset) : nullptr);
-    const auto ranks = static_cast<float>(run_.ranks);
-    const auto scale = static_cast<float>(engine_.control().scaler.scale());
     for (const ss::tensor_id tensor : run_.model.unit(unit).tensors) {
-      const ss::tensor_spec& spec = run_.model.tensor(tensor);
-      const bool is_rare = spec.name.starts_with("rare");
-      const bool is_used =
-          !is_rare || (has_gradient(iteration, spec.name) && rank_ == iteration % run_.ranks);
-      std::vector<T> values(spec.frozen ? 0 : spec.size());
-      for (std::size_t i = 0; i < values.size(); ++i) {
-        const float mean = mean_gradient(iteration, ss::index_of(tensor), i);
-        const float mine =
-            is_rare ? mean * ranks : mean + ((static_cast<float>(2 * rank_) - ranks + 1) / 32);
-        values[i] = T(is_used ? mine * scale : std::numeric_limits<float>::quiet_NaN());
-      }
+      const std::vector<float> exact = own_gradient(iteration, tensor);
+      const std::vector<T> values(exact.begin(), exact.end());
       if (!values.empty()) {
         copy_(lent_ == nullptr ? static_cast<void*>(gradients[tensor].data())
                                : lent_->tensors[ss::index_of(tensor)].gradients.bytes.data(),
               values.data(), values.size() * sizeof(T));
       }
-      if (!is_used) {
+      if (!uses(iteration, run_.model.tensor(tensor))) {
         lent_ == nullptr ? gradients.mark_unused(tensor) : engine_.mark_unused(tensor);
       }
     }

@@ -109,6 +109,9 @@ class rank_loop {
   friend ss::detail::engine& engine_of(rank_loop& loop) { return loop.engine_; }
 
  private:
+  [[nodiscard]] bool uses(int iteration, const ss::tensor_spec& spec) const;
+  /// It is NaN for a tensor that this rank does not use.
+  [[nodiscard]] std::vector<float> own_gradient(int iteration, ss::tensor_id tensor) const;
   void backward(int iteration, ss::unit_id unit);
   [[nodiscard]] tensors read_all() const;
   [[nodiscard]] tensors gather_all() const;

@@ -26,7 +26,8 @@ any_span erased(Span elements) {
 }  // namespace detail
 
 /// Borrowed arrays in the device's memory, of the precision's working and gradient types, at any
-/// alignment. They must outlive the optimizer, which keeps no copy of either.
+/// alignment. They must outlive the optimizer, which keeps no copy of either. After a
+/// `communication_error` MPI may still hold them, so call MPI_Abort before you free them.
 class caller_buffers {
  public:
   /// An empty list, to which `add` appends. As it is, it serves for a plan.

@@ -2,7 +2,7 @@
 # because CMake enables a language only at the top of one, and the caller may not have done so yet.
 enable_language(CUDA)
 
-add_library(shardstep_c_cuda STATIC EXCLUDE_FROM_ALL device.cu)
+_shardstep_add_c_library(shardstep_c_cuda device.cu)
 target_link_libraries(shardstep_c_cuda PUBLIC shardstep_c PRIVATE ${arg_KERNELS} shardstep::cuda)
 
 if(NOT TARGET shardstep::muon_cuda)

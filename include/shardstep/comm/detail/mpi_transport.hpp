@@ -59,14 +59,18 @@ class mpi_scatter {
     const bool gathers = what.kind == collective::all_gather;
     const std::span<MPI_Datatype> sent{types_.data(), what.among.size};
     const std::span<MPI_Datatype> received{sent.data() + sent.size(), sent.size()};
+    // Each side's addresses count from a base of its own. Open MPI before 4.1.3 takes equal ones,
+    // even MPI_BOTTOM, for MPI_IN_PLACE: https://github.com/open-mpi/ompi/issues/9650.
+    const void* const from = &sending_base_;
+    void* const to = &receiving_base_;
     for (std::size_t place = 0; place < what.among.size; ++place) {
       counts_[place] = place == what.among.index() ? 0 : 1;
-      sent[place] = bytes_at(gathers ? what.from : what.scattered[place], part);
-      received[place] = bytes_at(gathers ? what.scattered[place] : what.target(place, 0), part);
+      sent[place] = bytes_at(from, gathers ? what.from : what.scattered[place], part);
+      received[place] = bytes_at(to, gathers ? what.scattered[place] : what.target(place, 0), part);
     }
     const int result =
-        MPI_Ialltoallw(MPI_BOTTOM, counts_.data(), zeros_.data(), sent.data(), MPI_BOTTOM,
-                       counts_.data(), zeros_.data(), received.data(), team, request);
+        MPI_Ialltoallw(from, counts_.data(), zeros_.data(), sent.data(), to, counts_.data(),
+                       zeros_.data(), received.data(), team, request);
     for (MPI_Datatype copy : std::span{types_}.first(2 * what.among.size)) {
       MPI_Type_free(&copy);
     }
@@ -74,10 +78,15 @@ class mpi_scatter {
   }
 
  private:
-  static MPI_Datatype bytes_at(const std::byte* slot, index_range part) {
+  static MPI_Aint address_of(const void* place) {
     MPI_Aint address = 0;
+    check_mpi(MPI_Get_address(place, &address), "MPI_Get_address");
+    return address;
+  }
+
+  static MPI_Datatype bytes_at(const void* base, const std::byte* slot, index_range part) {
+    const MPI_Aint address = address_of(slot + part.begin) - address_of(base);
     MPI_Datatype type = MPI_DATATYPE_NULL;
-    check_mpi(MPI_Get_address(slot + part.begin, &address), "MPI_Get_address");
     check_mpi(
         MPI_Type_create_hindexed_block(1, static_cast<int>(part.size()), &address, MPI_BYTE, &type),
         "MPI_Type_create_hindexed_block");
@@ -88,6 +97,8 @@ class mpi_scatter {
   std::vector<int> counts_;
   std::vector<int> zeros_;
   std::vector<MPI_Datatype> types_;
+  std::byte sending_base_{};
+  std::byte receiving_base_{};
 };
 
 /// Starts the collective for the same part of each run.

@@ -547,7 +547,8 @@ SHARDSTEP_DETAIL_BODY void engine::build(stores held, const engine_setup& setup)
   is_self_contained_ = setup.ranks.size() == 1 && !uses_files && !setup.on_gpu();
   lockstep_ = std::make_unique<lockstep>(split_.layout(), setup.ranks, settings, uses_files);
 
-  check_offload_to_run(setup.options.offload, split_.stage());
+  // The folder may differ between ranks, and so may what is wrong with it.
+  lockstep_->all_or_none([&] { check_offload_to_run(setup.options.offload, split_.stage()); });
   check_lending(setup.options, split_.stage());
   std::optional<lent_tensors> lent;
   if (const std::optional<caller_buffers>& buffers = setup.options.buffers) {
