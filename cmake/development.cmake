@@ -76,6 +76,10 @@ if(TARGET shardstep::mpi)
   _shardstep_add_mpi_part(shardstep_mpi_ranks)
 endif()
 
+if(TARGET shardstep::torch)
+  include(${CMAKE_CURRENT_LIST_DIR}/libtorch_programs.cmake)
+endif()
+
 # Muon's products on the CPU, for the C API and the tests. Eigen crawls at -O0.
 add_library(shardstep_muon_products STATIC EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/c/muon_products.cpp)
 target_link_libraries(shardstep_muon_products

@@ -1,2 +1,8 @@
 add_executable(libtorch_benchmark main.cpp)
-target_link_libraries(libtorch_benchmark PRIVATE shardstep::torch shardstep_step_kernels shardstep_warnings)
+shardstep_use_libtorch(libtorch_benchmark)
+
+if(TARGET shardstep_mpi_ranks)
+  add_executable(libtorch_zero_benchmark zero.cpp)
+  shardstep_use_libtorch(libtorch_zero_benchmark)
+  target_link_libraries(libtorch_zero_benchmark PRIVATE shardstep_mpi_ranks)
+endif()

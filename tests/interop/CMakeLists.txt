@@ -10,8 +10,16 @@ else()
 endif()
 
 if(TARGET shardstep::torch)
-  shardstep_add_test(libtorch_test OWN_FLAGS SOURCES libtorch_archive_test.cpp libtorch_steps_test.cpp
-                     LIBRARIES shardstep::torch shardstep_step_kernels)
+  shardstep_add_test(libtorch_test OWN_FLAGS LIBRARIES shardstep::io SOURCES
+    libtorch_archive_test.cpp libtorch_steps_test.cpp libtorch_zero_test.cpp libtorch_zero_misuse_test.cpp)
+  shardstep_use_libtorch(libtorch_test)
 else()
   shardstep_skip_test(libtorch_test "SHARDSTEP_TORCH is off")
+endif()
+
+if(TARGET libtorch_zero_after AND mpi_local)
+  add_test(NAME example_libtorch_zero COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/libtorch_example.sh
+           $<TARGET_FILE:libtorch_zero_before> $<TARGET_FILE:libtorch_zero_after>)
+else()
+  shardstep_skip_test(example_libtorch_zero "it needs SHARDSTEP_TORCH, the examples and MPI")
 endif()

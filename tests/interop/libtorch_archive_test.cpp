@@ -21,7 +21,8 @@ void restore(torch::optim::Optimizer& optimizer, const std::string& bytes) {
 }  // namespace
 
 TEST_CASE("a loaded optimizer continues with the same bits") {
-  const test::tensors first = test::make_parameters();
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
+  const test::tensors first = test::make_parameters(type);
   const ss::adamw second{.lr = 0.03, .beta1 = 0.8, .beta2 = 0.9, .eps = 1e-3, .weight_decay = 0.2};
   ss::torch_optimizer<ss::adamw> original(test::two_groups(first, ss::torch_options{second}));
   // Parameter 1 has taken one step and parameter 2 none.
@@ -31,7 +32,7 @@ TEST_CASE("a loaded optimizer continues with the same bits") {
   original.param_groups()[0].options().set_lr(0.25);
 
   // What this one has learnt must go.
-  const test::tensors copy = test::make_parameters();
+  const test::tensors copy = test::make_parameters(type);
   ss::torch_optimizer<ss::adamw> resumed(test::two_groups(copy, ss::torch_options<ss::adamw>{}));
   test::train(resumed, copy, 7, 8);
   for (std::size_t i = 0; i < copy.size(); ++i) {

@@ -72,7 +72,8 @@ TEST_CASE("Adagrad follows libtorch's, and Lion its paper") {
 TEST_CASE("SGD follows libtorch's, and LAMB takes each parameter's own norms") {
   const test::tensors ours = test::make_parameters();
   const test::tensors theirs = test::make_parameters();
-  const auto train_both = [&](torch::optim::Optimizer&& fused, torch::optim::SGDOptions options) {
+  const auto train_both = [&](torch::optim::Optimizer&& fused,
+                              const torch::optim::SGDOptions& options) {
     torch::optim::SGD plain(theirs, options);
     test::train(fused, ours, 1, 5);
     test::train(plain, theirs, 1, 5);
@@ -140,6 +141,60 @@ TEST_CASE("a group can be added, and a parameter's memory replaced, between step
   CHECK(test::differences(ours, theirs, 1e-6) == 0);
 }
 
+TEST_CASE("a 16-bit parameter is the rounding of a master that follows libtorch's AdamW") {
+  const at::ScalarType type = GENERATE(at::kBFloat16, at::kHalf);
+  const test::tensors ours = test::make_parameters();
+  const test::tensors masters = test::make_parameters();
+  const at::NoGradGuard no_grad;
+  for (std::size_t i = 0; i < 3; ++i) {  // The last stays in fp32, in the same group.
+    ours[i].set_data(ours[i].to(type));
+    masters[i].copy_(ours[i]);
+  }
+  // Most of these updates are too small to move a 16-bit weight by themselves.
+  ss::torch_optimizer<ss::adamw> fused(ours, {.lr = 1e-4});
+  torch::optim::AdamW plain(masters, 1e-4);
+  for (int t = 1; t <= 20; ++t) {
+    test::set_gradients(ours, t);
+    for (std::size_t i = 0; i < ours.size(); ++i) {
+      masters[i].mutable_grad() = ours[i].grad().to(at::kFloat);
+    }
+    if (t == 8) {
+      ours[0][5].fill_(3);
+      masters[0][5].fill_(3);
+    } else if (t == 14) {
+      ours[1].set_data(at::ones_like(ours[1]));
+      masters[1].fill_(1);
+    }
+    fused.step();
+    plain.step();
+  }
+  for (std::size_t i = 0; i < 3; ++i) {
+    const auto is_between =
+        (masters[i] - 3e-6).to(type).le(ours[i]) & (masters[i] + 3e-6).to(type).ge(ours[i]);
+    CHECK(ours[i].scalar_type() == type);
+    CHECK(is_between.all().item<bool>());
+  }
+}
+
+TEST_CASE("channels-last parameters get the same bits, whatever their gradients' order") {
+  const at::ScalarType type = GENERATE(at::kFloat, at::kBFloat16);
+  const bool is_3d = GENERATE(false, true);
+  const auto order = is_3d ? at::MemoryFormat::ChannelsLast3d : at::MemoryFormat::ChannelsLast;
+  const at::Tensor plain = torch::randn({5, 3, 2, 4, is_3d ? 2 : 1}).squeeze(-1).to(type);
+  const at::Tensor turned = plain.contiguous(order);
+  ss::torch_optimizer<ss::adamw> optimizer({plain, turned}, {.lr = 0.1});
+  for (int t = 1; t <= 6; ++t) {
+    test::set_gradients({plain}, t);
+    turned.mutable_grad() = plain.grad().clone(t % 2 == 0 ? order : at::MemoryFormat::Contiguous);
+    if (t == 5) {
+      CHECK_FALSE(turned.is_contiguous());
+      turned.set_data(turned.contiguous());
+    }
+    optimizer.step();
+    REQUIRE(turned.equal(plain));
+  }
+}
+
 TEST_CASE("parameters that the steps cannot take are refused by name") {
   const at::Tensor good = torch::ones({2, 3});
   const auto refusal = [&](const at::Tensor& bad) {
@@ -150,7 +205,7 @@ TEST_CASE("parameters that the steps cannot take are refused by name") {
   };
   CHECK_THAT(refusal(torch::ones({2, 3}).t()), says("is not contiguous, with the shape [3, 2]"));
   CHECK_THAT(refusal(good.to(at::kDouble)), says("has the dtype Double"));
-  CHECK_THAT(refusal(good.to(at::kBFloat16)), says("has the dtype BFloat16"));
+  CHECK_THAT(refusal(good.to(at::kFloat8_e5m2)), says("has the dtype Float8_e5m2"));
   CHECK_THAT(refusal(good.to(at::kMeta)), says("is on the device meta"));
   CHECK_THAT(refusal(good.to_sparse()), says("has the layout Sparse"));
   CHECK_THAT(refusal(good), says("was listed before"));

@@ -1,8 +1,5 @@
 #pragma once
 
-// First, to show that it compiles alone.
-#include <shardstep/interop/libtorch.hpp>
-// The rest.
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,6 +7,8 @@
 
 #include <torch/optim/adamw.h>
 #include <torch/serialize.h>
+
+#include <shardstep/interop/libtorch.hpp>
 
 #undef CHECK  // c10's logging has one of its own.
 #include "support/catch.hpp"
@@ -21,11 +20,11 @@ using tensors = std::vector<at::Tensor>;
 using groups = std::vector<torch::optim::OptimizerParamGroup>;
 
 /// The same values from every call: enough for two threads, a tail, a scalar and nothing at all.
-inline tensors make_parameters() {
+inline tensors make_parameters(at::ScalarType type = at::kFloat) {
   at::manual_seed(1);
   tensors made;
   for (const auto& shape : std::vector<std::vector<std::int64_t>>{{301, 257}, {13}, {}, {0, 4}}) {
-    made.push_back(torch::randn(shape).requires_grad_());
+    made.push_back(torch::randn(shape).to(type).requires_grad_());
   }
   return made;
 }
@@ -34,7 +33,7 @@ inline tensors make_parameters() {
 inline void set_gradients(const tensors& parameters, int seed) {
   at::manual_seed(100 + static_cast<std::uint64_t>(seed));
   for (const at::Tensor& parameter : parameters) {
-    parameter.mutable_grad() = torch::randn(parameter.sizes());
+    parameter.mutable_grad() = torch::randn(parameter.sizes()).to(parameter.dtype());
   }
 }
 

@@ -2,60 +2,31 @@
 
 // The fused steps as a libtorch optimizer. Link shardstep::torch.
 
+#include <compare>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <span>
 #include <string>
 #include <tuple>
 #include <type_traits>
 #include <unordered_set>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include <ATen/Parallel.h>
 
+#include <shardstep/interop/detail/libtorch_arrays.hpp>
 #include <shardstep/interop/libtorch_state.hpp>
 #include <shardstep/steps.hpp>
 
 namespace shardstep {
-namespace detail {
 
-/// Refuses a tensor that is not one array of floats in host memory. `name()` says which it is.
-template <class Name>
-void check_tensor(const at::Tensor& tensor, const Name& name) {
-  if (!tensor.defined()) {
-    fail(name(), " is undefined; leave it out");
-  }
-  if (!tensor.is_cpu()) {
-    fail(name(), " is on the device ", tensor.device().str(), "; move the model to the CPU");
-  }
-  if (tensor.scalar_type() != at::kFloat) {
-    fail(name(), " has the dtype ", c10::toString(tensor.scalar_type()),
-         "; convert the model with to(torch::kFloat)");
-  }
-  if (tensor.layout() != at::kStrided) {
-    fail(name(), " has the layout ", c10::str(tensor.layout()), "; make it dense");
-  }
-  if (tensor.is_inference()) {
-    fail(name(), " was made under InferenceMode; replace it with its clone()");
-  }
-  if (!tensor.is_contiguous()) {
-    fail(name(), " is not contiguous, with the shape ", shape_text(tensor), " and the strides ",
-         c10::str(tensor.strides()), "; replace it with its contiguous()");
-  }
-}
-
-inline std::span<float> floats_of(const at::Tensor& tensor) {
-  return {tensor.data_ptr<float>(), static_cast<std::size_t>(tensor.numel())};
-}
-
-}  // namespace detail
-
-/// A torch::optim::Optimizer for any rule, on contiguous fp32 parameters in host memory. A group's
-/// options are a `torch_options<Rule>`. A `step` or `load` that throws has changed nothing.
+/// A torch::optim::Optimizer for any rule, on contiguous or channels-last parameters in host
+/// memory. A bf16 or fp16 parameter gets an fp32 master copy. A group's options are a
+/// `torch_options<Rule>`. A `step` or `load` that throws has changed nothing.
 template <update_rule Rule, detail::isa_policy Isa = isa::automatic>
 class torch_optimizer final : public torch::optim::Optimizer {
  public:
@@ -109,20 +80,23 @@ class torch_optimizer final : public torch::optim::Optimizer {
     cpu<Isa> device = device_;
     device.threads = device.threads != 0 ? device.threads : at::get_num_threads();
 
+    const at::NoGradGuard no_grad;
     // Lists are built anew, since backward() after zero_grad() puts the gradients elsewhere.
     for (const auto& [key, batch] : make_batches()) {
-      const auto [group, count] = key;
-      shardstep::step(device, options_of(*this, group).rule, {.step = count}, batch.tensors);
-      for (const auto& [parameter, state] : batch.members) {
-        state->step = count;
-        // So that autograd refuses a backward pass which saved the old weights.
-        parameter->unsafeGetTensorImpl()->bump_version();
+      const Rule& rule = options_of(*this, key.group).rule;
+      const step_context context{.step = key.step};
+      std::visit([&](const auto& list) { shardstep::step(device, rule, context, list); },
+                 batch.tensors);
+      for (const member& each : batch.members) {
+        each.state->step = key.step;
+        each.state->publish(each.parameter);
       }
     }
     return loss;
   }
 
-  /// Writes each group's standard hyperparameters, and each parameter's step count and states.
+  /// Writes each group's standard hyperparameters, and each parameter's step count, states and
+  /// master.
   void save(torch::serialize::OutputArchive& archive) const override {
     archive.write("rule", c10::IValue{std::string{Rule::name}});
     archive.write("groups", c10::IValue{static_cast<std::int64_t>(param_groups_.size())});
@@ -173,13 +147,30 @@ class torch_optimizer final : public torch::optim::Optimizer {
  private:
   using state_type = detail::torch_state<Rule::state_count>;
 
-  /// The parameters of one group that have taken the same number of steps.
-  struct step_batch {
-    tensor_list<Rule> tensors;
-    std::vector<std::pair<const at::Tensor*, state_type*>> members;
+  /// A step updates fp32 weights, which may be masters, from gradients of any type. The kernels of
+  /// the precision `fp32` cover all three, so a caller need compile no others.
+  template <class Gradient>
+  using list_from = tensor_list<Rule, precision::fp32::with_gradient<Gradient>>;
+
+  /// What the parameters of one batch have in common.
+  struct batch_key {
+    std::size_t group;
+    std::int64_t step;
+    at::ScalarType gradient_type;
+
+    friend auto operator<=>(const batch_key&, const batch_key&) = default;
   };
-  /// By group and by the number of the step to come.
-  using step_batches = std::map<std::pair<std::size_t, std::int64_t>, step_batch>;
+  struct member {
+    at::Tensor parameter;
+    /// In the parameter's order, and so a copy if the caller's is in another.
+    at::Tensor gradient;
+    state_type* state;
+  };
+  struct step_batch {
+    std::variant<list_from<float>, list_from<bf16>, list_from<fp16>> tensors;
+    std::vector<member> members;
+  };
+  using step_batches = std::map<batch_key, step_batch>;
 
   /// libtorch silently puts the defaults in place of options that are not of its own optimizers.
   static void restore_options(torch::optim::OptimizerParamGroup& added,
@@ -226,25 +217,44 @@ class torch_optimizer final : public torch::optim::Optimizer {
     for (std::size_t g = 0; g < param_groups_.size(); ++g) {
       const std::vector<at::Tensor>& listed = param_groups_[g].params();
       for (std::size_t p = 0; p < listed.size(); ++p) {
-        if (listed[p].grad().defined()) {
-          detail::check_tensor(listed[p].grad(),
-                               [&] { return "the gradient of " + name_of(g, p); });
-          state_type& state = state_of(listed[p]);
-          add(batches[{g, state.step + 1}], listed[p], state);
+        const at::Tensor& gradient = listed[p].grad();
+        if (!gradient.defined()) {
+          continue;
+        }
+        const at::MemoryFormat order =
+            detail::check_tensor(listed[p], [&] { return name_of(g, p); });
+        detail::check_tensor(gradient, [&] { return "the gradient of " + name_of(g, p); });
+        state_type& state = state_of(listed[p]);
+        state.follow(listed[p], order);
+        step_batch& batch = batches[{g, state.step + 1, gradient.scalar_type()}];
+        const member added{listed[p], gradient.contiguous(order), &state};
+        if (gradient.scalar_type() == at::kFloat) {
+          add<float>(batch, added);
+        } else if (gradient.scalar_type() == at::kBFloat16) {
+          add<bf16>(batch, added);
+        } else {
+          add<fp16>(batch, added);
         }
       }
     }
     return batches;
   }
 
-  static void add(step_batch& batch, const at::Tensor& parameter, state_type& state) {
+  template <class Gradient>
+  static void add(step_batch& batch, const member& added) {
+    if (batch.members.empty()) {
+      batch.tensors.template emplace<list_from<Gradient>>();
+    }
+    const at::Tensor& master = added.state->master;
     std::apply(
         [&](const auto&... states) {
-          batch.tensors.add(detail::floats_of(parameter), detail::floats_of(parameter.grad()),
-                            detail::floats_of(states)...);
+          std::get<list_from<Gradient>>(batch.tensors)
+              .add(detail::elements_of(master.defined() ? master : added.parameter),
+                   detail::elements_of<const Gradient>(added.gradient),
+                   detail::elements_of(states)...);
         },
-        state.tensors);
-    batch.members.emplace_back(&parameter, &state);
+        added.state->tensors);
+    batch.members.push_back(added);
   }
 
   [[nodiscard]] state_type* find_state(const at::Tensor& parameter) const {

@@ -7,9 +7,11 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <torch/optim/optimizer.h>
@@ -17,6 +19,7 @@
 
 #include <shardstep/core/error.hpp>
 #include <shardstep/core/text.hpp>
+#include <shardstep/interop/detail/libtorch_arrays.hpp>
 #include <shardstep/rules/detail/own_fields.hpp>
 
 namespace shardstep {
@@ -40,19 +43,55 @@ struct torch_options final : torch::optim::OptimizerOptions {
 
 namespace detail {
 
-/// Such as "[2, 3]".
-inline std::string shape_text(const at::Tensor& tensor) { return c10::str(tensor.sizes()); }
-
 /// One parameter's states and step count. Counts can differ among parameters, because one without
 /// a gradient is not stepped.
 template <std::size_t StateCount>
 struct torch_state final : torch::optim::OptimizerParamState {
   std::int64_t step = 0;
   std::array<at::Tensor, StateCount> tensors;
+  /// The weights in fp32, if the parameter has 16 bits.
+  at::Tensor master;
+
+  /// Before a step. The caller may have changed the parameter's order, type or values since the
+  /// last one. A weight that is no longer its master's rounding replaces that master.
+  void follow(const at::Tensor& parameter, at::MemoryFormat order) {
+    for (at::Tensor& tensor : tensors) {
+      tensor = tensor.contiguous(order);
+    }
+    if (parameter.scalar_type() == at::kFloat) {
+      master.reset();
+    } else if (!master.defined()) {
+      master = parameter.to(at::kFloat).contiguous(order);
+    } else if (published_ != stamp_of(parameter)) {
+      const at::Tensor is_unchanged = master.to(parameter.scalar_type()) == parameter;
+      master = master.where(is_unchanged, parameter.to(at::kFloat)).contiguous(order);
+    }
+  }
+
+  /// After a step. The parameter's new version makes autograd refuse a backward pass that saved the
+  /// old weights.
+  void publish(const at::Tensor& parameter) {
+    if (master.defined()) {
+      parameter.copy_(master);
+      published_ = stamp_of(parameter);
+    } else {
+      parameter.unsafeGetTensorImpl()->bump_version();
+    }
+  }
 
   [[nodiscard]] std::unique_ptr<OptimizerParamState> clone() const override {
     return std::make_unique<torch_state>(*this);
   }
+
+ private:
+  /// A change in place gives a tensor a new version, and `set_data` gives it another storage. A
+  /// weak reference keeps a later storage from getting the same address.
+  using stamp = std::pair<std::int64_t, std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>>;
+  static stamp stamp_of(const at::Tensor& parameter) {
+    return {parameter._version(), parameter.storage().getWeakStorageImpl()};
+  }
+
+  stamp published_;
 };
 
 inline c10::IValue read_entry(torch::serialize::InputArchive& archive, const std::string& key,
@@ -132,6 +171,20 @@ void write_state(torch::serialize::OutputArchive& archive, const std::string& pr
   for (std::size_t k = 0; step > 0 && k != StateCount; ++k) {
     archive.write(concat(prefix, "state", k), c10::IValue{state->tensors[k]});
   }
+  if (step > 0 && state->master.defined()) {
+    archive.write(prefix + "master", c10::IValue{state->master});
+  }
+}
+
+/// A copy, because the archive keeps its own and may be loaded again.
+inline at::Tensor read_floats(torch::serialize::InputArchive& archive, const std::string& key,
+                              const at::Tensor& parameter) {
+  const at::Tensor saved = read_entry(archive, key, &c10::IValue::isTensor).toTensor();
+  if (saved.sizes() != parameter.sizes()) {
+    fail("the archive's ", key, " has the shape ", shape_text(saved), ", but its parameter has ",
+         shape_text(parameter), "; list the parameters as they were when it was saved");
+  }
+  return at::empty(saved.sizes(), at::kFloat).copy_(saved.detach());
 }
 
 template <std::size_t StateCount>
@@ -148,14 +201,10 @@ std::unique_ptr<torch_state<StateCount>> read_state(torch::serialize::InputArchi
   auto state = std::make_unique<torch_state<StateCount>>();
   state->step = step;
   for (std::size_t k = 0; k != StateCount; ++k) {
-    const std::string key = concat(prefix, "state", k);
-    const at::Tensor saved = read_entry(archive, key, &c10::IValue::isTensor).toTensor();
-    if (saved.sizes() != parameter.sizes()) {
-      fail("the archive's ", key, " has the shape ", shape_text(saved), ", but its parameter has ",
-           shape_text(parameter), "; list the parameters as they were when it was saved");
-    }
-    // A copy, because the archive keeps its own and may be loaded again.
-    state->tensors[k] = at::empty(saved.sizes(), at::kFloat).copy_(saved.detach());
+    state->tensors[k] = read_floats(archive, concat(prefix, "state", k), parameter);
+  }
+  if (c10::IValue saved; archive.try_read(prefix + "master", saved)) {
+    state->master = read_floats(archive, prefix + "master", parameter);
   }
   return state;
 }

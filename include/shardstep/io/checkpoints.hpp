@@ -53,7 +53,7 @@ std::optional<loaded_checkpoint> load_latest_into(engine& optimizer,
 template <zero_optimizer Optimizer>
 std::filesystem::path save_checkpoint(Optimizer& optimizer, const std::filesystem::path& folder,
                                       const save_options& options = {}) {
-  engine_of(optimizer).files.before_saving();
+  engine_of(optimizer).files.before_saving(engine_of(optimizer).formats().working);
   return detail::save_from(engine_of(optimizer), folder, options);
 }
 

@@ -57,7 +57,7 @@ loaded_weights load_weights(Optimizer& optimizer, const std::filesystem::path& p
 template <element_type Element = float, zero_optimizer Optimizer>
 void export_weights(Optimizer& optimizer, const std::filesystem::path& file,
                     const export_options& options = {}) {
-  engine_of(optimizer).files.before_saving();
+  engine_of(optimizer).files.before_saving(detail::format_of<Element>);
   detail::export_from(engine_of(optimizer), file, detail::format_of<Element>, options);
 }
 

@@ -64,9 +64,10 @@ struct run_history {
 };
 
 /// How an adapter that keeps state of its own takes part in checkpoints and weight files. Both are
-/// collective. The second gets the names of the tensors that the file lacked.
+/// collective. The first gets the type in which the file will have frozen tensors, and the second
+/// the names of the tensors that the file lacked.
 struct file_hooks {
-  std::function<void()> before_saving = [] {};
+  std::function<void(format)> before_saving = [](format /*in_file*/) {};
   std::function<void(std::span<const std::string>)> after_loading = [](auto /*missing*/) {};
 };
 

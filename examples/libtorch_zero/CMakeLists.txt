@@ -1,0 +1,10 @@
+if(NOT TARGET shardstep_mpi_ranks)
+  message(STATUS "Building without examples/libtorch_zero, which needs MPI")
+  return()
+endif()
+
+foreach(version before after)
+  add_executable(libtorch_zero_${version} ${version}.cpp)
+  shardstep_use_libtorch(libtorch_zero_${version})
+endforeach()
+target_link_libraries(libtorch_zero_after PRIVATE shardstep_mpi_ranks)
