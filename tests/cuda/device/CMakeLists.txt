@@ -19,7 +19,7 @@ if(TARGET shardstep::muon_cuda)
   set_source_files_properties(../groups.cpp ../muon.cpp PROPERTIES LANGUAGE CUDA)
   target_sources(cuda_device_test PRIVATE ../groups.cpp ../muon.cpp)
   target_link_libraries(cuda_device_test PRIVATE
-    shardstep_test_group_bits shardstep_test_muon_cases shardstep_test_muon CUDA::cublas)
+    shardstep_test_group_bits shardstep_test_muon_cases shardstep_test_muon shardstep::muon_cuda)
 endif()
 target_compile_definitions(cuda_device_test PRIVATE SHARDSTEP_TEST_SKIP_CODE=${skip_code})
 # Host code compiles soonest unoptimised, and nvcc optimises the kernels whatever this level is.
