@@ -15,6 +15,7 @@
 #include <vector>
 
 #include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/rules/muon.hpp>
 #include <shardstep/storage/rounding.hpp>
 #include <shardstep/zero/detail/engine/checkpoint_access.hpp>
 

@@ -114,7 +114,7 @@ class lent_tensors {
   }
 
   void require_disjoint() {
-    std::ranges::stable_sort(claims_, {}, [](const claim& each) { return each.addresses.begin; });
+    std::ranges::sort(claims_, {}, [](const claim& each) { return each.addresses.begin; });
     for (std::size_t i = 1; i < claims_.size(); ++i) {
       if (claims_[i].addresses.begin < claims_[i - 1].addresses.end) {
         fail(claims_[i - 1].name, " and ", claims_[i].name,

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <functional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include <shardstep/zero/detail/geometry/muon_buffers.hpp>
@@ -29,8 +29,10 @@ inline std::vector<matrix_task> matrices_by_cost(const layout& model, const job_
       all.push_back({{tensor, {i * batch.matrix_size(), (i + 1) * batch.matrix_size()}}, batch});
     }
   }
-  std::ranges::stable_sort(all, std::greater{}, [](const matrix_task& task) {
-    return orthogonalizer_cost(task.shape.rows, task.shape.columns);
+  // Equal costs go in the layout's order, so that every rank comes to the same list.
+  std::ranges::sort(all, {}, [](const matrix_task& task) {
+    return std::tuple{-orthogonalizer_cost(task.shape.rows, task.shape.columns),
+                      task.elements.tensor, task.elements.range.begin};
   });
   return all;
 }
