@@ -179,7 +179,7 @@ typedef struct shardstep_context {
   size_t struct_size;
   /// The number of this update, from 1.
   int64_t step;
-  /// Multiplies each gradient: the clip factor over the loss scale, say.
+  /// Multiplies each gradient: the clip factor over the loss scale, say. 0 is refused.
   double grad_scale;
   /// These and `step` seed random rounding. Give each tensor its own id. To step part of a tensor,
   /// set `first_index` to the index in the tensor at which the arrays start.
@@ -452,7 +452,7 @@ typedef struct shardstep_step_options {
   size_t struct_size;
   /// Whether to report each tensor's norms, which reads the gradients and weights once more.
   bool report_norms;
-  /// Multiplies the gradients, before clipping: 1.0 / k averages k micro-batches.
+  /// Multiplies the gradients, before clipping: 1.0 / k averages k micro-batches. 0 is refused.
   double grad_scale;
 } shardstep_step_options;
 

@@ -198,6 +198,13 @@ std::size_t checked_size(std::string_view name, const C* given) {
   return size;
 }
 
+/// A C initialiser leaves 0 in any field that it does not name.
+void require_grad_scale(double grad_scale, const char* defaults) {
+  if (grad_scale == 0) {
+    fail("grad_scale is 0, which would erase every gradient; start from ", defaults);
+  }
+}
+
 template <class C, class Cpp>
 C defaults_of(Cpp cpp) {
   C c{};
@@ -287,6 +294,7 @@ std::vector<builtin_rule> groups_from(const shardstep_rule* rules, std::size_t c
 step_context context_from(const shardstep_context* context) {
   step_context cpp;
   read_struct("the context", context, cpp);
+  require_grad_scale(cpp.grad_scale, "shardstep_default_context");
   return cpp;
 }
 
@@ -346,6 +354,7 @@ step_options step_options_from(const shardstep_step_options* options) {
   step_options cpp;
   if (options != nullptr) {
     read_struct("the step options", options, cpp);
+    require_grad_scale(cpp.grad_scale, "shardstep_default_step_options");
   }
   return cpp;
 }

@@ -51,6 +51,7 @@ TEST_CASE("a bad step is refused by name") {
   check_step_refused("arrays.weights is not aligned",
                      [](call& c) { c.arrays.weights = static_cast<char*>(c.arrays.weights) + 1; });
   check_step_refused("steps count from 1", [](call& c) { c.context.step = 0; });
+  check_step_refused("grad_scale is 0", [](call& c) { c.context.grad_scale = 0; });
   check_step_refused("beta1 = 1.5", [](call& c) { c.rule.beta1 = 1.5; });
   check_step_refused("adamw has no momentum", [](call& c) { c.rule.momentum = 0.9; });
   check_step_refused("the precision is 6", [](call& c) { c.precision = 6; });
@@ -174,6 +175,8 @@ TEST_CASE("bad calls between steps change no result") {
   CHECK_REFUSED(shardstep_set_group_rule(o, 0, &lion), "rule is adamw");
   const shardstep_step_options unset{};
   CHECK_REFUSED(shardstep_optimizer_step(o, &unset, nullptr), "struct_size of the step options");
+  const shardstep_step_options only_sized{sizeof only_sized, true, 0};
+  CHECK_REFUSED(shardstep_optimizer_step(o, &only_sized, nullptr), "grad_scale is 0");
   shardstep_plan plan{};
   CHECK_REFUSED(shardstep_memory(o, &plan), "struct_size of the plan");
   const std::array<shardstep_entry, 2> twice{{{"a", "1"}, {"a", "2"}}};

@@ -39,6 +39,8 @@ TEST_CASE("the latest checkpoint is the last one saved, even after going back") 
       contains("No such file"));
   CHECK(load_latest(*here, end).value_or(loaded{}).step == 2);
   CHECK_THAT(refusal([&] { load(*here, saves); }), contains("use load_latest_checkpoint"));
+  CHECK_THAT(refusal<ss::io_error>([&] { load(*here, end + "/weights-00000.safetensors"); }),
+             contains("load_weights reads a file"));
 }
 
 TEST_CASE("keeping the last few counts only complete checkpoints") {

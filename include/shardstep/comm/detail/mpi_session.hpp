@@ -82,9 +82,8 @@ class mpi_session final : public mpi_transport {
     MPI_Initialized(&started);
     MPI_Finalized(&ended);
     if (started == 0 || ended != 0) {
-      fail(
-          "MPI is not running; make the mpi_communicator between MPI_Init_thread and "
-          "MPI_Finalize, or use run_mpi");
+      fail("MPI is not running; make the ranks between MPI_Init_thread and MPI_Finalize, ",
+           "or in C++ use run_mpi");
     }
     int between_groups = 0;
     if (borrowed != MPI_COMM_NULL) {

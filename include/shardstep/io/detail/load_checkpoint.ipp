@@ -186,6 +186,9 @@ SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
           !checkpoints_in(normal).empty()) {
         fail("'", normal, "' is a folder of checkpoints; name one, or use load_latest_checkpoint");
       }
+      if (type_of(normal) == std::filesystem::file_type::regular) {
+        fail_damaged(normal, "a checkpoint is a folder, and load_weights reads a file of weights");
+      }
     });
     return verify_checkpoint(state, normal);
   };

@@ -208,7 +208,7 @@ class gradient_store {
       fail("cannot open the gradients of '", name, "' again before the step: ",
            finished_ ? "they were finished; clear them first"
                      : concat("max_micro_batches is ", max_micro_batches,
-                              "; raise it, or keep one handle across tied uses"));
+                              "; raise it to accumulate, or reduce tied uses as one"));
     }
     if (leases_.find(unit)) {
       fail("the gradients of '", name, "' are already open; use that handle");
