@@ -56,10 +56,37 @@ TEST_CASE("a parameter under two names is one tensor") {
   const auto model = std::make_shared<test::transformer>();
   const std::size_t distinct = model->parameters().size();
   model->norm->register_parameter("head", model->tokens->weight);
-  const test::sharded optimizer(model, model->division, [&](const ss::layout& layout) {
+  const at::Tensor before = model->tokens->weight.detach().clone();
+  test::sharded optimizer(model, model->division, [&](const ss::layout& layout) {
     return ss::any_optimizer<>(layout, ss::adamw{}, ss::precision_id::fp32, ss::zero<3>{}, alone);
   });
   CHECK(optimizer->layout().tensors().size() == distinct);
+  CHECK(optimizer.read("tokens.weight").equal(before));
+  CHECK(optimizer.read("norm.head").equal(before));
+}
+
+TEST_CASE("a buffer is not read from the optimizer, whose copy is as old as the last save") {
+  ss::single_rank alone;
+  test::sharded optimizer = test::wrap(std::make_shared<test::medley>(), {}, alone);
+  CHECK_THAT(test::refusal([&] { static_cast<void>(optimizer.read("stem.1.running_mean")); }),
+             test::contains("no parameter 'stem.1.running_mean'"));
+}
+
+TEST_CASE("ranks whose modules differ all start from rank 0's") {
+  test::job job{.stage = GENERATE(0, 3), .steps = 2};
+  job.options.replicas = GENERATE(1, 2);
+  test::outcome found;
+  ss::run_ranks(job.ranks, [&](ss::thread_communicator& ranks) {
+    const auto model = std::make_shared<test::transformer>();
+    for (const at::Tensor& parameter : model->parameters()) {
+      parameter.detach().add_(ranks.rank());
+    }
+    test::sharded optimizer = test::wrap(model, job, ranks);
+    if (test::outcome own = test::train_on(optimizer, model, job, ranks); ranks.rank() == 1) {
+      found = std::move(own);
+    }
+  });
+  test::check_alike(found, test::train_unsharded(std::make_shared<test::transformer>(), job));
 }
 
 TEST_CASE("parameters that were cut from one tensor train as any others") {

@@ -48,8 +48,8 @@ auto forward(Module&& module, Arguments&&... arguments) {
 template <zero_optimizer Optimizer>
 class sharded_module {
  public:
-  /// Collective. The `arguments` are those that `Optimizer` takes after its layout. Each weight
-  /// starts as it is on the rank that owns it. If this throws, the module is as it was.
+  /// Collective. The `arguments` are those that `Optimizer` takes after its layout. The weights
+  /// start as rank 0's module has them. If this throws, the module is as it was.
   template <class... Arguments>
     requires std::constructible_from<Optimizer, layout, Arguments...>
   sharded_module(std::shared_ptr<torch::nn::Module> module, const module_options& options,
@@ -77,7 +77,7 @@ class sharded_module {
 
   /// Collective. A parameter's full-precision values, as a new fp32 tensor on the CPU.
   [[nodiscard]] at::Tensor read(std::string_view name) {
-    return passes_->values().read(optimizer_.layout().find_tensor(name));
+    return passes_->values().read_parameter(name);
   }
 
   /// The optimizer itself, for its rates, its moving average and its reports. Do not step or change

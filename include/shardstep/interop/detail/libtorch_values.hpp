@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <shardstep/interop/detail/libtorch_arrays.hpp>
@@ -18,7 +19,7 @@ namespace shardstep::detail {
 
 class module_values {
  public:
-  /// Collective. Gives the engine its weights, and leaves the module as it is.
+  /// Collective. Gives the engine rank 0's weights, and leaves the module as it is.
   module_values(engine& borrowed, const module_survey& module, const module_options& options,
                 const at::TensorOptions& working)
       : engine_(borrowed), module_(module) {
@@ -33,6 +34,11 @@ class module_values {
       }
     }
     initialize(options);
+    for (const tensor_id tensor : module_.model.tensors()) {
+      if (!module_.is_buffer(tensor) && !lacks_values(held(tensor))) {
+        engine_.write_from_first_rank(tensor, elements_of(copy_in_fp32(tensor)));
+      }
+    }
   }
 
   void require_all_set() const {
@@ -42,24 +48,31 @@ class module_values {
     }
   }
 
-  /// Collective. A whole tensor in fp32 on the CPU.
-  [[nodiscard]] at::Tensor read(tensor_id tensor) const {
-    at::Tensor values = at::empty(held(tensor).sizes(), at::kFloat);
-    engine_.read(tensor, 0, elements_of(values));
-    return values;
+  /// Collective. A tied parameter answers to each of its names.
+  [[nodiscard]] at::Tensor read_parameter(std::string_view wanted) const {
+    const named_tensors parameters = module_.root->named_parameters();
+    if (const at::Tensor* parameter = parameters.find(std::string(wanted))) {
+      for (const tensor_id tensor : module_.model.tensors()) {
+        if (held(tensor).is_same(*parameter)) {
+          return read(tensor);
+        }
+      }
+    }
+    fail("the wrapped module has no parameter '", wanted, "'; use the names of ",
+         "named_parameters(), and take a buffer from named_buffers()");
   }
 
   void before_saving(format in_file) const {
     require_all_set();
     for (const tensor_id buffer : buffers_) {
       const at::Tensor own = held(buffer).detach().cpu();
-      const at::Tensor values = at::empty(own.sizes(), at::kFloat).copy_(own);
+      const at::Tensor values = copy_in_fp32(buffer);
       if (!own.is_floating_point() &&
           !values.to(dtype_of(in_file)).to(own.scalar_type()).equal(own)) {
         print_line(concat("shardstep: the buffer '", name(buffer), "' has integers that are saved ",
                           "rounded, since the file has it as ", c10::toString(dtype_of(in_file))));
       }
-      engine_.write_frozen(buffer, elements_of(values));
+      engine_.write_from_first_rank(buffer, elements_of(values));
     }
   }
 
@@ -79,6 +92,17 @@ class module_values {
   [[nodiscard]] const at::Tensor& held(tensor_id id) const { return module_.tensors[index_of(id)]; }
   [[nodiscard]] const std::string& name(tensor_id id) const {
     return module_.model.tensor(id).name;
+  }
+
+  [[nodiscard]] at::Tensor copy_in_fp32(tensor_id tensor) const {
+    return at::empty(held(tensor).sizes(), at::kFloat).copy_(held(tensor).detach());
+  }
+
+  /// Collective. A whole tensor in fp32 on the CPU.
+  [[nodiscard]] at::Tensor read(tensor_id tensor) const {
+    at::Tensor values = at::empty(held(tensor).sizes(), at::kFloat);
+    engine_.read(tensor, 0, elements_of(values));
+    return values;
   }
 
   void check_parameter(tensor_id id, const at::TensorOptions& working) const {
@@ -102,13 +126,15 @@ class module_values {
     const bool fits = own == working || own == at::kBool || (working == at::kFloat && fits_in_fp32);
     if (!fits) {
       fail("the buffer '", name(id), "' has the dtype ", c10::toString(own),
-           ", and would be saved as ", c10::toString(working), "; list it in unsaved_buffers",
-           c10::isFloatingType(own) ? ", or convert it with set_data" : "");
+           ", and would be saved as ", c10::toString(working), "; ",
+           c10::isFloatingType(own) ? "convert it with set_data, or " : "",
+           "leave it out of files by listing it in unsaved_buffers");
     }
   }
 
-  /// Each rank makes every tensor in turn, even one of which it owns nothing. So ranks that draw
-  /// from equally seeded generators keep slices of the same model, however many they are.
+  /// Fills the parameters that were built without weights, and zeroes the rest. Each rank makes
+  /// every tensor in turn, even one of which it owns nothing. So ranks that draw from equally
+  /// seeded generators keep slices of the same model, however many they are.
   void initialize(const module_options& options) const {
     const at::NoGradGuard no_grad;
     std::size_t made = 0;
@@ -130,10 +156,7 @@ class module_values {
   }
 
   [[nodiscard]] at::Tensor first_values(tensor_id id, const module_options& options) const {
-    if (!module_.is_buffer(id) && !lacks_values(held(id))) {
-      return held(id);
-    }
-    if (module_.is_buffer(id) || !options.initialize) {
+    if (module_.is_buffer(id) || !lacks_values(held(id)) || !options.initialize) {
       return at::zeros({}, at::kFloat).expand({held(id).numel()});
     }
     at::Tensor values = at::zeros(held(id).sizes(), at::kFloat);

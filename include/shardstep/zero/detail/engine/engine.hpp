@@ -104,8 +104,9 @@ class engine {
   void mark_unused(tensor_id tensor);
 
   // For adapters.
-  /// Collective. Sets a whole frozen tensor to rank 0's `values`, even while the EMA is swapped in.
-  void write_frozen(tensor_id tensor, std::span<float> values);
+  /// Collective. Sets a whole tensor to rank 0's `values`, which overwrite the other ranks'. While
+  /// the EMA is swapped in, the tensor must be frozen.
+  void write_from_first_rank(tensor_id tensor, std::span<float> values);
   /// Whether every gather of a unit gives the same addresses, which stay good after its release.
   [[nodiscard]] bool keeps_weights_in_place() const {
     return !split_.stage().shards_weights() && !poisons_;

@@ -355,7 +355,8 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
       [&] { weights_->write(target, values); });
 }
 
-SHARDSTEP_DETAIL_BODY void engine::write_frozen(tensor_id tensor, std::span<float> values) {
+SHARDSTEP_DETAIL_BODY void engine::write_from_first_rank(tensor_id tensor,
+                                                         std::span<float> values) {
   const gpu_scope here = enter();
   const piece target = checked_piece(split_.layout(), tensor, 0, values.size());
   weights_->require_none_gathered("write");
