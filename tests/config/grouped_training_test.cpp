@@ -19,7 +19,7 @@
 
 namespace {
 
-constexpr std::size_t size = 4;
+constexpr std::size_t bias_size = 4;
 constexpr double gradient = 0.5;
 
 /// Makes two steps from weights of 1, with that `gradient` everywhere. Returns a weight of a matrix
@@ -30,7 +30,7 @@ std::array<double, 2> train(const std::string& keys) {
   std::ofstream(path) << "gradient_clipping: 0, " << keys;
   ss::single_rank ranks;
   std::vector<ss::tensor_spec> tensors{{.name = "weight", .shape = {2, 2}},
-                                       {.name = "bias", .shape = {size}}};
+                                       {.name = "bias", .shape = {bias_size}}};
 
   // NOLINTNEXTLINE(readability-static-accessed-through-instance): the manual quotes it.
   const ds::grouped_config config = ds::read_grouped_config(path, {.ranks = ranks.size()});
@@ -56,7 +56,7 @@ std::array<double, 2> train(const std::string& keys) {
   std::array<double, 2> weights{};
   for (const ss::tensor_id tensor : layout.tensors()) {
     float weight = 0;
-    optimizer.read(tensor, size - 1, std::span{&weight, 1});
+    optimizer.read(tensor, bias_size - 1, std::span{&weight, 1});
     weights.at(ss::index_of(tensor)) = weight;
   }
   return weights;
