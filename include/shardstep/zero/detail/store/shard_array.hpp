@@ -11,6 +11,7 @@
 #include <shardstep/detail/file/file_array.hpp>
 #include <shardstep/zero/detail/geometry/array_table.hpp>
 #include <shardstep/zero/detail/geometry/lent_tensors.hpp>
+#include <shardstep/zero/detail/geometry/topology.hpp>
 #include <shardstep/zero/detail/lockstep/checked_queue.hpp>
 #include <shardstep/zero/detail/store/bus_link.hpp>
 #include <shardstep/zero/detail/store/lent_array.hpp>
