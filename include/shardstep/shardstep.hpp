@@ -13,5 +13,6 @@
 #include <shardstep/zero/any_optimizer.hpp>
 #include <shardstep/zero/containers.hpp>
 #include <shardstep/zero/fit.hpp>
+#include <shardstep/zero/frozen_model.hpp>
 #include <shardstep/zero/plan.hpp>
 #include <shardstep/zero/sharded_optimizer.hpp>

@@ -57,7 +57,7 @@ shardstep_status shardstep_save_checkpoint(shardstep_optimizer* optimizer, const
 shardstep_status shardstep_load_checkpoint(shardstep_optimizer* optimizer, const char* path,
                                            const shardstep_checkpoint** loaded) {
   return guarded([&] {
-    loaded_checkpoint found = load_into(engine_in(optimizer), non_null("the path", path));
+    loaded_checkpoint found = load_into(engine_in(optimizer), non_null("the path", path), {});
     give(loaded, keep_checkpoint(optimizer->kept, std::move(found)));
   });
 }
@@ -66,7 +66,7 @@ shardstep_status shardstep_load_latest_checkpoint(shardstep_optimizer* optimizer
                                                   const char* folder,
                                                   const shardstep_checkpoint** loaded) {
   return guarded([&] {
-    auto found = load_latest_into(engine_in(optimizer), non_null("the folder", folder));
+    auto found = load_latest_into(engine_in(optimizer), non_null("the folder", folder), {});
     give(loaded, found ? keep_checkpoint(optimizer->kept, std::move(*found)) : nullptr);
   });
 }

@@ -1,4 +1,8 @@
+#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <vector>
@@ -176,29 +180,81 @@ TEST_CASE("a checkpoint resumes at another stage with the same bits, and with ra
   CHECK(test::differences(resumed[0].weights, unbroken[0].weights) == 0);
 }
 
-TEST_CASE("a buffer is saved exactly, or the caller is told") {
+TEST_CASE(
+    "a buffer is saved exactly, even in 16 bits and with frozen_once, or the caller is told") {
   const test::model_ptr model = make_medley();
   ss::single_rank alone;
   const test::job in_bf16{.precision = ss::precision_id::mixed_bf16};
+  const at::Tensor mean = model->named_buffers()["stem.1.running_mean"];
+  mean.set_data(mean.to(at::kDouble));
   CHECK_THAT(test::refusal([&] { test::wrap(model, in_bf16, alone); }),
-             test::contains("the buffer 'stem.1.running_mean' has the dtype Float"));
+             test::contains("the buffer 'stem.1.running_mean' has the dtype Double"));
 
   model->division.unsaved_buffers = {"stem.*.running_mean"};
-  test::sharded optimizer = test::wrap(model, {}, alone);
+  test::sharded optimizer = test::wrap(model, in_bf16, alone);
   CHECK(optimizer->layout().tensors().size() == model->parameters().size() + 2);
   const test::scratch_folder folder;
-  const auto save = [&] { ss::save_checkpoint(optimizer, folder.path()); };
-  const auto export_bf16 = [&] {
-    ss::export_weights<ss::bf16>(optimizer, folder.path() + "/half");
-  };
-  const auto is_rounded =
-      test::contains("num_batches_tracked' has integers that are saved rounded");
+  const auto save = [&] { ss::save_checkpoint(optimizer, folder.path(), {.frozen_once = true}); };
   const at::Tensor count = model->named_buffers()["stem.1.num_batches_tracked"];
-  count.fill_(257);
-  CHECK(test::standard_error_of(save).empty());
-  CHECK_THAT(test::standard_error_of(export_bf16), is_rounded);
+  const at::Tensor variance = model->named_buffers()["stem.1.running_var"];
   count.fill_((1 << 24) + 1);
-  CHECK_THAT(test::standard_error_of(save), is_rounded);
+  CHECK_THAT(test::standard_error_of(save),
+             test::contains("num_batches_tracked' has integers that are saved rounded"));
+  count.fill_(257);
+  variance.fill_(1.001F);
+  CHECK(test::standard_error_of(save).empty());
+  // Two checkpoints, and one folder of frozen weights although the buffers have changed.
+  CHECK(std::distance(std::filesystem::directory_iterator(folder.path()), {}) == 3);
+
+  ss::export_weights<ss::bf16>(optimizer, folder.path() + "/half");
+  for (const std::string& path :
+       {folder.path() + "/half", ss::list_checkpoints(folder.path()).at(0).string()}) {
+    count.zero_();
+    variance.zero_();
+    ss::load_weights(optimizer, path);
+    CHECK(count.item<std::int64_t>() == 257);
+    CHECK(variance.eq(1.001F).all().item<bool>());
+  }
+}
+
+TEST_CASE("a frozen module is called in turn with a trained one, and stays as it was") {
+  const test::job job{.stage = GENERATE(1, 3), .steps = 3};
+  const double expected = test::evaluate(make_transformer());
+  std::array<std::vector<double>, 2> seen;
+  std::array<test::outcome, 2> trained;
+  ss::run_ranks(2, [&](ss::thread_communicator& ranks) {
+    const auto rank = static_cast<std::size_t>(ranks.rank());
+    const test::model_ptr student = make_transformer();
+    const test::model_ptr teacher = make_transformer();
+    test::sharded optimizer = test::wrap(student, job, ranks);
+    const ss::frozen_module frozen(teacher, teacher->division, at::kFloat,
+                                   ss::zero_stage{job.stage}, ranks, job.options);
+    for (test::job so_far = job; optimizer->step_count() < job.steps;) {
+      seen.at(rank).push_back(ss::forward(teacher, 1000, 0).item<double>());
+      so_far.steps = static_cast<int>(optimizer->step_count()) + 1;
+      trained.at(rank) = test::train_on(optimizer, student, so_far, ranks);
+    }
+  });
+  for (const double loss : seen[1]) {
+    CHECK_THAT(loss, test::WithinAbs(expected, 1e-6));
+  }
+  CHECK(test::differences(trained[0].weights, test::train_sharded(make_transformer, job).weights) ==
+        0);
+}
+
+TEST_CASE("a frozen module keeps chosen parameters in fp32, and passes no gradient") {
+  const auto layer = std::make_shared<torch::nn::LinearImpl>(4, 4);
+  const at::Tensor bias = layer->bias.detach().clone();
+  const at::Tensor weight = layer->weight.detach().to(at::kBFloat16);
+  ss::single_rank alone;
+  ss::module_options division{.outer = {"*"}};
+  division.describe = [](ss::tensor_spec& spec) { spec.keep_fp32 = spec.name == "bias"; };
+  const ss::frozen_module frozen(layer, division, at::kBFloat16, ss::zero<3>{}, alone);
+  CHECK(ss::with_weights(layer,
+                         [&] { return layer->bias.equal(bias) && layer->weight.equal(weight); }));
+  const at::Tensor input = torch::ones({4}).requires_grad_();
+  CHECK_THAT(test::refusal([&] { ss::with_weights(layer, [&] { return input * layer->bias; }); }),
+             test::contains("a gradient cannot pass through a frozen_module"));
 }
 
 TEST_CASE("evaluation, with gradients or without, leaves training as it was") {

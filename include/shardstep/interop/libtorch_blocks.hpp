@@ -21,8 +21,8 @@ struct module_options {
   std::vector<std::string> blocks{};
   /// Submodules and parameters that are gathered for the whole of a pass, such as tied embeddings.
   std::vector<std::string> outer{};
-  /// Is called for each parameter, and may set its group, its factors and its matrix form. It is
-  /// frozen unless it requires a gradient.
+  /// Is called for each parameter, and may set its group, its factors, its matrix form and
+  /// `keep_fp32`. It is frozen unless it requires a gradient.
   std::function<void(tensor_spec&)> describe{};
   /// Fills in a parameter that `without_weights` has emptied, given as zeros in fp32 on the CPU.
   /// Every rank calls it for each of them in turn, and keeps only its own slice.

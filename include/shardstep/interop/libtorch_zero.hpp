@@ -62,7 +62,8 @@ class sharded_module {
   template <std::invocable<const layout&> Make>
   sharded_module(std::shared_ptr<torch::nn::Module> module, const module_options& options,
                  Make make)
-      : sharded_module(survey(std::move(module), options), options, make) {}
+      : sharded_module(detail::survey_unwrapped(std::move(module), options, /*freezes=*/false),
+                       options, make) {}
 
   sharded_module(sharded_module&&) noexcept = default;
   sharded_module& operator=(sharded_module&&) = delete;
@@ -91,28 +92,52 @@ class sharded_module {
   template <class Make>
   sharded_module(detail::module_survey found, const module_options& options, Make& make)
       : optimizer_(make(std::as_const(found.model))),
-        passes_(std::make_shared<detail::module_passes>(engine_of(optimizer_), std::move(found),
-                                                        options, place_of(optimizer_.device()))) {
+        passes_(std::make_shared<detail::module_passes>(
+            engine_of(optimizer_), std::move(found), options,
+            detail::module_passes::place::of(optimizer_.device()))) {
     detail::block_table::add(passes_);
   }
 
-  static detail::module_survey survey(std::shared_ptr<torch::nn::Module> module,
-                                      const module_options& options) {
-    detail::module_survey found = detail::module_surveyor(std::move(module), options).found;
-    detail::block_table::require_unwrapped(found);
-    return found;
-  }
-
-  template <class Device>
-  static detail::module_passes::place place_of(const Device& device) {
-    if constexpr (requires { device.stream; }) {
-      return {at::kCUDA, device.stream};
-    } else {
-      return {};
-    }
-  }
-
   Optimizer optimizer_;
+  std::shared_ptr<detail::module_passes> passes_;
+};
+
+/// One rank's share of a libtorch module with nothing to train, such as a reference policy or a
+/// teacher. Call the module through `forward`, in the same order on every rank. `load_weights` and
+/// `export_weights` take this. Once it is destroyed, the parameters have no values.
+class frozen_module {
+ public:
+  /// Collective. Takes over all parameters, which get this `dtype` and no longer require a
+  /// gradient. The rest is as for `frozen_model` and `sharded_module`.
+  template <compute_device Device = cpu<>>
+  frozen_module(std::shared_ptr<torch::nn::Module> module, const module_options& division,
+                at::ScalarType dtype, zero_stage stage, communicator_ref ranks,
+                const zero_options& options = {}, const Device& device = {}) {
+    detail::module_survey found =
+        detail::survey_unwrapped(std::move(module), division, /*freezes=*/true);
+    engine_ =
+        detail::engine::create_frozen(found.model, detail::format_of_dtype(dtype), stage, ranks,
+                                      options, detail::zero_backend<Device>::ops(device));
+    passes_ = std::make_shared<detail::module_passes>(*engine_, std::move(found), division,
+                                                      detail::module_passes::place::of(device));
+    detail::block_table::add(passes_);
+  }
+
+  frozen_module(frozen_module&&) noexcept = default;
+  frozen_module& operator=(frozen_module&&) = delete;
+
+  /// Collective. A parameter's values, as a new fp32 tensor on the CPU.
+  [[nodiscard]] at::Tensor read(std::string_view name) {
+    return passes_->values().read_parameter(name);
+  }
+
+  /// What this rank holds.
+  [[nodiscard]] memory_plan memory() const { return engine_->memory(); }
+
+  friend detail::engine& engine_of(frozen_module& module) { return *module.engine_; }
+
+ private:
+  std::unique_ptr<detail::engine> engine_;
   std::shared_ptr<detail::module_passes> passes_;
 };
 

@@ -60,7 +60,7 @@ class [[nodiscard]] any_unit_view {
   template <class T>
   explicit any_unit_view(unit_view<T> view) : view_(std::move(view)) {}
 
-  /// These mean what they do in `unit_view`.
+  /// These mean what they do in `unit_view`. A tensor that has `keep_fp32` is a span of floats.
   [[nodiscard]] unit_id unit() const {
     return std::visit([](const auto& view) { return view.unit(); }, view_);
   }
@@ -88,7 +88,15 @@ class [[nodiscard]] any_unit_view {
  private:
   template <class Key>
   [[nodiscard]] any_span at(Key key) const {
-    return std::visit([&](const auto& view) { return any_span{view[key]}; }, view_);
+    const auto span_in = [&](const auto& view) {
+      if constexpr ((std::is_const_v<Elements> && ...)) {
+        if (view.spec_of(key).keep_fp32) {
+          return any_span{view.fp32(key)};
+        }
+      }
+      return any_span{view[key]};
+    };
+    return std::visit(span_in, view_);
   }
 
   std::variant<unit_view<Elements>...> view_;
@@ -161,7 +169,7 @@ class any_optimizer {
   void swap_in_ema() { engine_->swap_ema(true); }
   void swap_out_ema() { engine_->swap_ema(false); }
 
-  /// Collective. These get and set a tensor's weights, and get one of its states, from `first` on.
+  /// Collective. These get and set a tensor's weights, and one of its states, from `first` on.
   void read(tensor_id tensor, std::size_t first, std::span<float> values) {
     engine_->read(tensor, first, values);
   }
@@ -170,6 +178,16 @@ class any_optimizer {
   }
   void read_state(std::size_t state, tensor_id tensor, std::size_t first, std::span<float> values) {
     engine_->read_state(state, tensor, first, values);
+  }
+  void write_state(std::size_t state, tensor_id tensor, std::size_t first,
+                   std::span<const float> values) {
+    engine_->write_state(state, tensor, first, values);
+  }
+
+  /// Collective. These set the updates made so far, to all tensors and to one.
+  void set_step_count(std::int64_t steps) { engine_->set_step_count(steps); }
+  void set_steps_of(tensor_id tensor, std::int64_t steps) {
+    engine_->set_step_count(tensor, steps);
   }
 
   /// Sets the hyperparameters of the steps to come. Throws unless `rule` is of this optimizer's

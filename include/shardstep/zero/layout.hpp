@@ -118,6 +118,10 @@ class layout {
         detail::fail("the name of tensor '", spec.name,
                      "' is not UTF-8, so no checkpoint could hold it; convert it");
       }
+      if (spec.keep_fp32 && !spec.frozen) {
+        detail::fail("tensor '", spec.name, "' has keep_fp32, which is only for frozen tensors; ",
+                     "freeze it, or leave it in the working type");
+      }
       detail::check_factors(detail::concat("tensor '", spec.name, "'"),
                             {spec.lr_factor, spec.decay_factor});
       total += spec.size();

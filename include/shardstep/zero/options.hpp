@@ -145,6 +145,9 @@ struct zero_options {
   /// released or reduced, so a read through a stale pointer soon after spoils the loss. It is
   /// slower, and changes no result of a trainer that has no such pointer.
   bool poison_released = false;
+  /// Sets host memory aside for a copy of this rank's share of a checkpoint, frozen tensors apart.
+  /// A step after a save in the background then waits only for that copy, and not for the disk.
+  bool snapshot_buffer = false;
 };
 
 /// All that decides a rank's memory, apart from the layout.

@@ -152,6 +152,20 @@ class sharded_optimizer final {
     engine_->read_state(state, tensor, first, values);
   }
 
+  /// Collective. As `write`, for one of those states. Where the two are stored in moment blocks,
+  /// write the variance first.
+  void write_state(std::size_t state, tensor_id tensor, std::size_t first,
+                   std::span<const float> values) {
+    engine_->write_state(state, tensor, first, values);
+  }
+
+  /// Collective. The first sets `step_count()` and every tensor's `steps_of`, as for states that
+  /// come from another optimizer. The second then gives one tensor fewer.
+  void set_step_count(std::int64_t steps) { engine_->set_step_count(steps); }
+  void set_steps_of(tensor_id tensor, std::int64_t steps) {
+    engine_->set_step_count(tensor, steps);
+  }
+
   /// The hyperparameters of the steps to come. Every rank sets the same ones before it steps.
   /// Groups are returned by value.
   [[nodiscard]] decltype(auto) rule() const {
@@ -222,7 +236,7 @@ class sharded_optimizer final {
   Device device_;
 };
 
-/// A `sharded_optimizer` or an `any_optimizer`.
+/// A `sharded_optimizer` or an `any_optimizer`. A `frozen_model` counts too, for its weights.
 template <class Optimizer>
 concept zero_optimizer = requires(Optimizer& optimizer) {
   { engine_of(optimizer) } -> std::same_as<detail::engine&>;

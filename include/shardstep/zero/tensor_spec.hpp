@@ -25,6 +25,9 @@ struct tensor_spec {
   std::size_t group = 0;
   /// How Muon reads it. Other rules have no use for this.
   matrix_form matrix{};
+  /// Keeps a frozen tensor in fp32 whatever the precision, in memory and in files. It is for values
+  /// that 16 bits would spoil, such as rotary frequencies. Read it with `unit_view::fp32`.
+  bool keep_fp32 = false;
 
   [[nodiscard]] std::size_t size() const { return shape.size(); }
 

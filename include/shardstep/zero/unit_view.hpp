@@ -55,7 +55,8 @@ class [[nodiscard]] unit_view {
   [[nodiscard]] std::size_t size() const { return spec().tensors.size(); }
 
   /// A tensor by its id, its position in the list that was given to `layout::add_unit`, or its
-  /// name. Throws if it is in another unit, or for the gradient of a frozen tensor.
+  /// name. Throws if it is in another unit or of another type, or for the gradient of a frozen
+  /// tensor.
   [[nodiscard]] std::span<T> operator[](tensor_id id) const& { return at(position_of(id)); }
   [[nodiscard]] std::span<T> operator[](std::size_t position) const& {
     return at(position_of(position));
@@ -67,6 +68,21 @@ class [[nodiscard]] unit_view {
   /// A temporary's buffer goes to another unit, so a span from it would change under the caller.
   template <class Key>
   void operator[](Key) const&& = delete;  // Keep the handle in a variable.
+
+  /// The weights of a tensor that has `keep_fp32`, in any precision.
+  template <detail::tensor_key Key>
+    requires std::is_const_v<T>
+  [[nodiscard]] std::span<const float> fp32(const Key& tensor) const& {
+    return at<const float>(position_of(tensor));
+  }
+  template <class Key>
+  void fp32(Key) const&& = delete;  // Keep the handle in a variable.
+
+  /// What the layout says about a tensor.
+  template <detail::tensor_key Key>
+  [[nodiscard]] const tensor_spec& spec_of(const Key& tensor) const {
+    return model().tensor(spec().tensors[position_of(tensor)]);
+  }
 
   /// Says that this rank has no gradient for a tensor in this micro-batch, as for an expert that
   /// got no token. Whatever its span holds then counts as zero. See `zero_options::skip_unused`.
@@ -101,12 +117,18 @@ class [[nodiscard]] unit_view {
     return static_cast<std::size_t>(position);
   }
 
-  [[nodiscard]] std::span<T> at(std::size_t position) const {
-    const tensor_spec& tensor = model().tensor(spec().tensors[position]);
+  template <class Element = T>
+  [[nodiscard]] std::span<Element> at(std::size_t position) const {
+    const tensor_spec& tensor = spec_of(position);
     if (tensor.frozen && !std::is_const_v<T>) {
       detail::fail("tensor '", tensor.name, "' is frozen and has no gradient; skip it");
     }
-    return {reinterpret_cast<T*>(live().tensors[position]), tensor.size()};
+    if (sizeof(Element) != (tensor.keep_fp32 ? sizeof(float) : sizeof(T))) {
+      detail::fail("tensor '", tensor.name,
+                   tensor.keep_fp32 ? "' has keep_fp32; read it with fp32()"
+                                    : "' lacks keep_fp32; read it with []");
+    }
+    return {reinterpret_cast<Element*>(live().tensors[position]), tensor.size()};
   }
 
   [[nodiscard]] const detail::lease& live() const {

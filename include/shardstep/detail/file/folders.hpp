@@ -33,6 +33,15 @@ inline std::string normal_path(const std::filesystem::path& path) {
   return normal.empty() && !path.empty() ? "." : normal.string();
 }
 
+inline std::string absolute_path(const std::string& path) {
+  std::error_code fault;
+  const std::filesystem::path whole = std::filesystem::absolute(path, fault);
+  if (fault) {
+    fail_on_file("look for", path, fault.value());
+  }
+  return normal_path(whole);
+}
+
 inline std::string path_in(const std::string& folder, std::string_view name) {
   return concat(folder, folder.ends_with('/') ? "" : "/", name);
 }

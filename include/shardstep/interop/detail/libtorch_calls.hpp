@@ -64,6 +64,13 @@ class block_table {
   static inline std::map<key, entry> entries_;
 };
 
+inline module_survey survey_unwrapped(std::shared_ptr<torch::nn::Module> module,
+                                      const module_options& options, bool freezes) {
+  module_survey found = module_surveyor(std::move(module), options, freezes).found;
+  block_table::require_unwrapped(found);
+  return found;
+}
+
 /// Holds a module's weights for as long as it lasts.
 class block_call {
  public:

@@ -37,6 +37,15 @@ class module_passes : public std::enable_shared_from_this<module_passes> {
   struct place {
     at::DeviceType type = at::kCPU;
     const void* stream = nullptr;
+
+    template <class Device>
+    static place of(const Device& device) {
+      if constexpr (requires { device.stream; }) {
+        return {at::kCUDA, device.stream};
+      } else {
+        return {};
+      }
+    }
   };
 
   /// Collective. Takes the module's weights, and then frees its own copies.
@@ -54,11 +63,12 @@ class module_passes : public std::enable_shared_from_this<module_passes> {
         units_.back().parameters.lend_weights(*engine_.gather(unit_id{unit}));
       }
     }
-    engine_.files = {[this](format in_file) { values_.before_saving(in_file); },
+    engine_.files = {[this] { values_.before_saving(); },
                      [this](std::span<const std::string> missing) {
                        values_.after_loading(missing);
                        note_new_weights();
-                     }};
+                     },
+                     module_.buffers_unit()};
   }
 
   module_passes(const module_passes&) = delete;
@@ -84,7 +94,7 @@ class module_passes : public std::enable_shared_from_this<module_passes> {
            "'; make one block of a module that has both");
     }
     hold(unit);
-    if (unit != outer_unit && at::GradMode::is_enabled()) {
+    if (unit != outer_unit && at::GradMode::is_enabled() && is_trained()) {
       tape_.push_back(unit);
       ++state(unit).calls_on_tape;
       state(outer_unit).parameters.separate_later_uses();
@@ -107,7 +117,15 @@ class module_passes : public std::enable_shared_from_this<module_passes> {
   /// A result of the latest call, behind a node that is newer than all of the call's own. It is no
   /// view, because a view loses its hooks if it is changed in place.
   [[nodiscard]] at::Tensor gate(const at::Tensor& result) {
-    if (!block_ || !at::GradMode::is_enabled() || !result.defined() || !result.requires_grad()) {
+    if (!at::GradMode::is_enabled() || !result.defined() || !result.requires_grad()) {
+      return result;
+    }
+    if (!is_trained()) {
+      fail(
+          "a gradient cannot pass through a frozen_module; call it under NoGradGuard, or put it "
+          "and the trained model in one sharded_module");
+    }
+    if (!block_) {
       return result;
     }
     at::Tensor gated = at::_unsafe_view(result, result.sizes());
@@ -177,6 +195,7 @@ class module_passes : public std::enable_shared_from_this<module_passes> {
     bool is_reduced = false;
   };
 
+  [[nodiscard]] bool is_trained() const { return engine_.rules().size() > 0; }
   [[nodiscard]] unit_state& state(unit_id unit) { return units_[index_of(unit)]; }
   [[nodiscard]] const std::string& name(unit_id unit) const {
     return module_.model.unit(unit).name;

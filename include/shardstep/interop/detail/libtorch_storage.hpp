@@ -33,6 +33,15 @@ inline at::ScalarType dtype_of(format type) {
   return type == format::bf16 ? at::kBFloat16 : at::kHalf;
 }
 
+inline format format_of_dtype(at::ScalarType dtype) {
+  for (const format type : {format::fp32, format::bf16, format::fp16}) {
+    if (dtype_of(type) == dtype) {
+      return type;
+    }
+  }
+  fail("weights cannot have the dtype ", c10::toString(dtype), "; use Float, BFloat16 or Half");
+}
+
 inline c10::StorageImpl& storage_impl_of(const at::Tensor& tensor) {
   return *tensor.storage().unsafeGetStorageImpl();
 }

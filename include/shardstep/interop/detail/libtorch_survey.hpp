@@ -32,8 +32,9 @@ struct module_survey {
   /// By tensor: the parameters, and then the buffers.
   std::vector<at::Tensor> tensors;
 
+  [[nodiscard]] unit_id buffers_unit() const { return unit_id{modules.size()}; }
   [[nodiscard]] bool is_buffer(tensor_id tensor) const {
-    return index_of(model.unit_of(tensor)) == modules.size();
+    return model.unit_of(tensor) == buffers_unit();
   }
 };
 
@@ -94,8 +95,10 @@ inline tensor_spec spec_of(const std::string& name, const at::Tensor& tensor) {
 
 class module_surveyor {
  public:
-  module_surveyor(std::shared_ptr<torch::nn::Module> root, const module_options& options)
-      : options_(options) {
+  /// If it `freezes`, no parameter counts as requiring a gradient.
+  module_surveyor(std::shared_ptr<torch::nn::Module> root, const module_options& options,
+                  bool freezes)
+      : options_(options), freezes_(freezes) {
     if (!root) {
       fail("the module is null; pass model.ptr()");
     }
@@ -172,7 +175,7 @@ class module_surveyor {
   }
 
   [[nodiscard]] tensor_spec describe(const std::string& name, const at::Tensor& parameter) const {
-    const tensor_spec plain = spec_of(name, parameter);
+    const tensor_spec plain = spec_of(name, freezes_ ? parameter.detach() : parameter);
     tensor_spec spec = plain;
     if (options_.describe) {
       options_.describe(spec);
@@ -202,6 +205,7 @@ class module_surveyor {
       if (!unsaved.contains(each.key()) &&
           listed_.insert(each.value().unsafeGetTensorImpl()).second) {
         specs.push_back(spec_of(each.key(), each.value().detach()));
+        specs.back().keep_fp32 = !c10::isReducedFloatingType(each.value().scalar_type());
         found.tensors.push_back(each.value());
       }
     }
@@ -211,6 +215,7 @@ class module_surveyor {
   }
 
   const module_options& options_;
+  bool freezes_;
   std::vector<std::string> unit_names_{"(outer)"};
   std::map<const c10::TensorImpl*, std::size_t> units_;
   std::set<const c10::TensorImpl*> listed_;

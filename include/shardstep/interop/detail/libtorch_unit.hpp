@@ -29,7 +29,8 @@ class unit_parameters {
     for (const tensor_id id : listed.tensors) {
       const at::Tensor& tensor = module.tensors[index_of(id)];
       const tensor_spec& spec = module.model.tensor(id);
-      empty_out(tensor, working);
+      tensor.set_requires_grad(!spec.frozen);
+      empty_out(tensor, spec.keep_fp32 ? working.dtype(at::kFloat) : working);
       storage_impl_of(tensor).set_nbytes(tensor.nbytes());
       parameters_.push_back(
           {tensor, tensor.storage(), &spec, tensor._version(),

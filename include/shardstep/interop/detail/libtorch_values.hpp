@@ -62,15 +62,14 @@ class module_values {
          "named_parameters(), and take a buffer from named_buffers()");
   }
 
-  void before_saving(format in_file) const {
+  void before_saving() const {
     require_all_set();
     for (const tensor_id buffer : buffers_) {
       const at::Tensor own = held(buffer).detach().cpu();
       const at::Tensor values = copy_in_fp32(buffer);
-      if (!own.is_floating_point() &&
-          !values.to(dtype_of(in_file)).to(own.scalar_type()).equal(own)) {
+      if (!own.is_floating_point() && !values.to(own.scalar_type()).equal(own)) {
         print_line(concat("shardstep: the buffer '", name(buffer), "' has integers that are saved ",
-                          "rounded, since the file has it as ", c10::toString(dtype_of(in_file))));
+                          "rounded, since files have it in fp32"));
       }
       engine_.write_from_first_rank(buffer, elements_of(values));
     }
@@ -117,16 +116,15 @@ class module_values {
     }
   }
 
-  /// A buffer is saved in the working type. Integers up to 2^24 fit in fp32, but too few in 16
-  /// bits.
+  /// A buffer is saved in fp32, unless it has 16 bits. Integers up to 2^24 fit in that.
   void check_buffer(tensor_id id, at::ScalarType working) const {
     const at::ScalarType own = held(id).scalar_type();
+    const at::ScalarType saved = module_.model.tensor(id).keep_fp32 ? at::kFloat : working;
     const bool fits_in_fp32 =
         c10::isIntegralType(own, /*includeBool=*/true) || own == at::kBFloat16 || own == at::kHalf;
-    const bool fits = own == working || own == at::kBool || (working == at::kFloat && fits_in_fp32);
-    if (!fits) {
+    if (own != saved && (saved != at::kFloat || !fits_in_fp32)) {
       fail("the buffer '", name(id), "' has the dtype ", c10::toString(own),
-           ", and would be saved as ", c10::toString(working), "; ",
+           ", and would be saved as ", c10::toString(saved), "; ",
            c10::isFloatingType(own) ? "convert it with set_data, or " : "",
            "leave it out of files by listing it in unsaved_buffers");
     }

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <exception>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -76,11 +77,22 @@ inline bool is_checkpoint(const std::string& path) {
   return is_present(path_in(path, manifest_name));
 }
 
+inline std::string frozen_folder_in(const std::string& folder, std::uint64_t digest) {
+  return path_in(folder, "frozen-" + to_hex(digest));
+}
+
+/// Only the draft of a save in the background has these.
+inline std::string receipt_name(std::size_t part) { return "receipt-" + padded(part, 5); }
+inline bool is_receipt(std::string_view name) {
+  return name == receipt_name(number_following(name, "-"));
+}
+
 inline bool is_checkpoint_file(std::string_view name) {
   const std::size_t array = name.starts_with("state") ? number_following(name, "state") + 1 : 0;
   const std::size_t part = number_following(name, "-");
   return name == manifest_name || name == part_file_name(array, part) ||
-         name == part_file_name(moments_array, part) || name == part_file_name(ema_array, part);
+         name == part_file_name(moments_array, part) || name == part_file_name(ema_array, part) ||
+         is_receipt(name) || name == concat(receipt_name(part), draft_suffix);
 }
 
 /// Removes our files from a checkpoint, and then its folder unless someone else has put a file
@@ -178,19 +190,35 @@ inline std::string key_of_checkpoint(const std::string& path) {
   return path_in(identity_of(parent_of(path)), std::filesystem::path(path).filename().string());
 }
 
+/// Whether any checkpoint in `folder`, under any name, may need these frozen weights.
+inline bool needs_frozen_weights(const std::string& folder, std::uint64_t digest) {
+  return std::ranges::any_of(names_in(folder), [&](const std::string& name) {
+    const std::string path = path_in(folder, name);
+    try {
+      return path != frozen_folder_in(folder, digest) && is_checkpoint(path) &&
+             parse_manifest(read_manifest_text(path), path).frozen_digest == digest;
+    } catch (const io_error&) {
+      return true;
+    }
+  });
+}
+
 /// Removes what is older than this run's last `keep` complete checkpoints. Those of another run,
 /// model or rule, and those that this release cannot read for any reason but damage, are left
-/// alone. `damaged` has the key of each checkpoint that a load has found damaged.
+/// alone. `damaged` has the key of each checkpoint that a load has found damaged. Frozen
+/// weights go with the last checkpoint that needed them.
 inline void keep_last(const std::string& folder, std::size_t keep, const manifest& latest,
                       const std::vector<std::string>& damaged) {
   std::size_t kept = 0;
   for (const listed_checkpoint& listed : checkpoints_in(folder)) {
     bool is_complete = false;
+    std::optional<std::uint64_t> frozen;
     try {
       const manifest saved = parse_manifest(read_manifest_text(listed.path), listed.path);
       if (!is_of_run(saved, latest.run) || !of_same_training(saved, latest)) {
         continue;
       }
+      frozen = saved.frozen_digest;
       is_complete = !listed.is_draft && first_incomplete_file(listed.path, saved).empty() &&
                     std::ranges::find(damaged, key_of_checkpoint(listed.path)) == damaged.end();
     } catch (const damaged_file_error&) {
@@ -199,7 +227,12 @@ inline void keep_last(const std::string& folder, std::size_t keep, const manifes
       continue;
     }
     if (kept == keep) {
-      tidy_up([&] { remove_checkpoint(listed.path); });
+      tidy_up([&] {
+        remove_checkpoint(listed.path);
+        if (frozen && frozen != latest.frozen_digest && !needs_frozen_weights(folder, *frozen)) {
+          remove_checkpoint(frozen_folder_in(folder, *frozen));
+        }
+      });
     } else if (is_complete) {
       ++kept;
     }
@@ -231,7 +264,9 @@ class checkpoint_draft {
   checkpoint_draft(const checkpoint_draft&) = delete;
   checkpoint_draft& operator=(const checkpoint_draft&) = delete;
   ~checkpoint_draft() {
-    tidy_up([&] { remove_checkpoint(draft_of(path_)); });
+    if (!is_left_) {
+      tidy_up([&] { remove_checkpoint(draft_of(path_)); });
+    }
     flock(opened_.get(), LOCK_UN);  // A child that was forked meanwhile shares the descriptor.
   }
 
@@ -241,6 +276,9 @@ class checkpoint_draft {
 
   /// Where the checkpoint will be.
   [[nodiscard]] const std::string& path() const { return path_; }
+
+  /// Without this, the destructor removes a draft that has not become a checkpoint.
+  void leave_in_place() { is_left_ = true; }
 
  private:
   static int make_and_open(const std::string& folder) {
@@ -253,6 +291,7 @@ class checkpoint_draft {
   owned_descriptor opened_;
   locked_file lock_;
   std::string path_;
+  bool is_left_ = false;
 };
 
 }  // namespace shardstep::detail

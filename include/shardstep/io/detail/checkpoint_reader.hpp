@@ -3,6 +3,7 @@
 // From a checkpoint's folder to a plan that is known to be good.
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -18,6 +19,12 @@
 #include <shardstep/io/detail/tensor_match.hpp>
 
 namespace shardstep::detail {
+
+/// For each tensor of a layout, its name and record in a manifest; null if there is none.
+using found_tensors = decltype(tensor_match<stored_tensor>::found);
+
+/// Whether a load wants an array of a tensor. Empty: it wants all.
+using array_filter = std::function<bool(std::size_t array, tensor_id)>;
 
 /// Collective. Throws unless every rank finds the same one.
 inline manifest read_manifest(const checkpoint_access& state, const std::string& checkpoint) {
@@ -94,13 +101,14 @@ inline std::optional<planned_read> read_from_part(std::size_t array, piece targe
 
 /// Opens only the files that have some of this rank's slices.
 inline read_plan plan_share(const partition& split, const std::string& checkpoint,
-                            const manifest& saved, const tensor_match<stored_tensor>& match,
-                            const std::vector<std::size_t>& arrays) {
+                            const manifest& saved, const found_tensors& found,
+                            const std::vector<std::size_t>& arrays, const array_filter& wants) {
   std::map<std::size_t, std::vector<piece>> wanted_from_part;
   for (const tensor_id tensor : split.layout().tensors()) {
-    const auto* stored = match.found[index_of(tensor)];
-    for (index_range left = split.slice_of(tensor, split.rank());
-         stored != nullptr && !left.empty();) {
+    const auto* stored = found[index_of(tensor)];
+    const std::size_t size = stored != nullptr ? stored->second.shape.size() : 0;
+    for (index_range left = split.slice_of(tensor, split.rank()).clipped_to({0, size});
+         !left.empty();) {
       const std::size_t part = stored->second.part_of(left.begin);
       const index_range there = left.clipped_to(stored->second.elements_in(part));
       wanted_from_part[part].push_back({tensor, there});
@@ -116,8 +124,8 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
       planned_file& planned = plan.emplace_back(planned_file{file.path(), file.stamp()});
       const by_name<safetensors_entry> entries = read_safetensors_header(file);
       for (const piece& wanted : pieces) {
-        const auto& [name, stored] = *match.found[index_of(wanted.tensor)];
-        if (!saved.holds(array, stored)) {
+        const auto& [name, stored] = *found[index_of(wanted.tensor)];
+        if (!saved.holds(array, stored) || (wants && !wants(array, wanted.tensor))) {
           continue;
         }
         const index_range held = stored.elements_in(part);
@@ -138,11 +146,12 @@ inline read_plan plan_share(const partition& split, const std::string& checkpoin
 
 /// Collective. Planning comes first: a file that changes after it is then noticed by its stamp.
 inline read_plan verified_plan(const checkpoint_access& state, const std::string& checkpoint,
-                               const manifest& saved, const tensor_match<stored_tensor>& match,
-                               const std::vector<std::size_t>& arrays) {
+                               const manifest& saved, const found_tensors& found,
+                               const std::vector<std::size_t>& arrays,
+                               const array_filter& wants = {}) {
   read_plan plan;
   state.ranks.all_or_none(
-      [&] { plan = plan_share(state.split(), checkpoint, saved, match, arrays); });
+      [&] { plan = plan_share(state.split(), checkpoint, saved, found, arrays, wants); });
   const file_readers readers(state, path_in(checkpoint, manifest_name));
   state.ranks.all_or_none([&] { verify_share(readers, checkpoint, saved, arrays); });
   state.ranks.all_or_none([&] {  // That took long, and another job may be removing old checkpoints.

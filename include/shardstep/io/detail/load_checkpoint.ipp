@@ -13,6 +13,8 @@
 #include <shardstep/io/checkpoints.hpp>
 #include <shardstep/io/detail/checkpoint_folder.hpp>
 #include <shardstep/io/detail/checkpoint_reader.hpp>
+#include <shardstep/io/detail/frozen_folder.hpp>
+#include <shardstep/io/detail/model_changes.hpp>
 #include <shardstep/io/detail/run_settings.hpp>
 
 namespace shardstep {
@@ -23,58 +25,39 @@ struct verified_checkpoint {
   training_progress progress;
   std::vector<stored_group> groups;
   /// By `index_of` a tensor.
-  std::vector<std::int64_t> missed_steps;
+  std::vector<inheritance> tensors;
+  std::vector<std::string> missing;
   run_identity run;
   std::size_t sum_group;
   read_plan plan;
 };
 
-inline tensor_match<stored_tensor> match_training(const checkpoint_access& state,
-                                                  const std::string& path, const manifest& saved) {
-  const layout& model = state.model();
-  tensor_match match(model, saved.tensors, {});
-  std::vector<stored_group> here;
-  here.reserve(state.optimizer.rules().size());
-  for (std::size_t group = 0; group < state.optimizer.rules().size(); ++group) {
-    here.push_back({state.optimizer.rules()[group].summary()});
-  }
-  if (describe_rules(saved.groups) != describe_rules(here)) {
-    match.differences.insert(match.differences.begin(),
-                             concat("the rule is ", excerpt(describe_rules(saved.groups), 400),
-                                    " there and ", describe_rules(here), " here"));
-  }
-  for (const tensor_id tensor : model.tensors()) {
-    const auto* stored = match.found[index_of(tensor)];
-    if (stored != nullptr && stored->second.frozen != model.tensor(tensor).frozen) {
-      match.differences.push_back(concat("tensor ", in_quotes(stored->first), " is frozen only ",
-                                         stored->second.frozen ? "there" : "here"));
-    } else if (const std::size_t group = model.tensor(tensor).group;
-               stored != nullptr && !stored->second.frozen && stored->second.group != group) {
-      match.differences.push_back(concat("tensor ", in_quotes(stored->first), " is in group ",
-                                         stored->second.group, " there and ", group, " here"));
-    }
-  }
-  match.insist_on_all();
-  match.require_no_differences(
-      path, "Build the optimizer as it was saved, or take the weights alone with load_weights.");
-  return match;
-}
-
 /// Collective. It changes nothing.
 inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
-                                             const std::string& path) {
+                                             const std::string& path, const load_options& options) {
   manifest saved = read_manifest(state, path);
-  // Every rank has the same manifest and layout, and so the same differences.
-  const tensor_match match = match_training(state, path, saved);
+  model_changes changes(state, path, saved, options.allow_changes);
+  if (!changes.match.missing.empty() || !changes.match.grown.empty()) {
+    state.weights.require_initialized("resume with new tensors or rows");
+    state.require_own_weights("resume with new tensors or rows");
+  }
   std::vector<std::size_t> arrays = saved.arrays();
   if (state.ema == nullptr) {
     std::erase(arrays, ema_array);
   }
+  const auto still_applies = [&](std::size_t array, tensor_id tensor) {
+    const inheritance& gets = changes.tensors[index_of(tensor)];
+    return array == weights_array ||
+           (array == ema_array ? gets.with_average : gets.with_states) > 0;
+  };
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
-  read_plan plan = verified_plan(state, path, saved, match, arrays);
-  settings_comparison settings(state, path, saved);
+  read_plan plan = verified_plan(state, path, saved, changes.match.found, arrays, still_applies);
+  extend(plan, plan_frozen_weights(state, path, saved, changes.match.found, changes.warnings));
+  saved.groups = std::move(changes.groups);
+  const settings_comparison settings(state, path, saved);
   loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata),
-                           std::move(settings.warnings)};
+                           std::move(changes.warnings)};
+  report.warnings.insert(report.warnings.end(), settings.warnings.begin(), settings.warnings.end());
   // A run in bf16 that goes on in bf16 saved no weight out of range, short of diverging to 10^38.
   const format working = state.optimizer.formats().working;
   if (working == format::fp16 ||
@@ -82,19 +65,43 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
     try_read_plan(state, plan);
   }
   const run_identity run = run_that_follows(saved);
-  std::vector<std::int64_t> missed_steps;
-  missed_steps.reserve(match.found.size());
-  for (const auto* stored : match.found) {
-    missed_steps.push_back(stored->second.missed_steps);
-  }
-  return {std::move(report),  saved.progress, std::move(saved.groups), std::move(missed_steps), run,
-          settings.sum_group, std::move(plan)};
+  return {std::move(report),
+          saved.progress,
+          std::move(saved.groups),
+          std::move(changes.tensors),
+          std::move(changes.match.missing),
+          run,
+          settings.sum_group,
+          std::move(plan)};
+}
+
+/// Sets this rank's slices of what the checkpoint did not have for a trained tensor: states to
+/// zero, and the average to the weights.
+inline void start_afresh(const checkpoint_access& state, tensor_id tensor, const inheritance& got) {
+  const tensor_spec& spec = state.model().tensor(tensor);
+  const index_range mine = state.split().slice_of(tensor, state.split().rank());
+  std::vector<float> values;
+  for_each_chunk(
+      mine.clipped_to({got.with_states, spec.size()}), values_per_copy, [&](index_range part) {
+        values.assign(part.size(), 0.0F);
+        for (std::size_t k = state.optimizer.rules()[spec.group].bytes.state_count; k-- > 0;) {
+          state.states.write_held(k, {tensor, part}, values);
+        }
+      });
+  const std::size_t averaged = state.ema != nullptr ? spec.size() : got.with_average;
+  for_each_chunk(mine.clipped_to({got.with_average, averaged}), values_per_copy,
+                 [&](index_range part) {
+                   values.resize(part.size());
+                   state.weights.arrays.read({tensor, part}, values);
+                   state.ema->array.write({tensor, part}, values);
+                 });
 }
 
 /// Collective. It tries an older checkpoint only when a later one is damaged; any other error is
 /// thrown. It returns nothing if `folder` has no checkpoint, not even a damaged one.
 inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access& state,
-                                                        const std::string& folder) {
+                                                        const std::string& folder,
+                                                        const load_options& options) {
   const std::string candidates = seen_by_all(state, folder, [&] {
     std::string paths;
     for (const listed_checkpoint& listed : checkpoints_in(folder)) {
@@ -108,7 +115,7 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
   std::vector<std::string> faults;
   for (const std::string_view path : split(candidates, '\0')) {
     try {
-      verified_checkpoint good = verify_checkpoint(state, std::string{path});
+      verified_checkpoint good = verify_checkpoint(state, std::string{path}, options);
       for (const std::string& fault : faults) {
         good.report.warnings.push_back(concat(fault, ". Falling back to '", path, "'."));
       }
@@ -135,12 +142,14 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
 
 /// Collective. Loads whatever `verify` gives, if that is anything.
 inline std::optional<loaded_checkpoint> load_verified(
-    const checkpoint_access& state, const std::string& path, std::uint64_t variant,
+    const checkpoint_access& state, const std::string& path, std::uint64_t arguments,
     function_ref<std::optional<verified_checkpoint>()> verify) {
   const rule_set& rules = state.optimizer.rules();
   std::optional<verified_checkpoint> good;
   const auto prepare = [&] {
     state.ranks.all_or_none([&] {
+      state.await_saving();
+      state.require_an_optimizer("load a checkpoint");
       require_a_path(path, "load a checkpoint");
       state.require_no_handles("load a checkpoint");
     });
@@ -150,9 +159,15 @@ inline std::optional<loaded_checkpoint> load_verified(
     }
     return good.has_value();
   };
-  state.ranks.recovering_call({operation::load, 0, checksum(path, variant)}, prepare, [&] {
+  state.ranks.recovering_call({operation::load, 0, checksum(path, arguments)}, prepare, [&] {
     verified_checkpoint& loaded = good.value();  // NOLINT(bugprone-unchecked-optional-access)
-    execute_read_plan(state, std::move(loaded.plan));
+    execute_read_plan(state, std::move(loaded.plan), [&] {
+      for (const tensor_id tensor : state.model().tensors()) {
+        if (!state.model().tensor(tensor).frozen) {
+          start_afresh(state, tensor, loaded.tensors[index_of(tensor)]);
+        }
+      }
+    });
     state.resume(loaded.progress);
     state.topology().sum_group = loaded.sum_group;
     state.history().run = loaded.run;
@@ -164,7 +179,7 @@ inline std::optional<loaded_checkpoint> load_verified(
           rules[group].lr(), saved.initial_lr.value_or(rules.built_rates()[group]));
     }
     for (const tensor_id tensor : state.model().tensors()) {
-      state.turns.set_missed_steps(tensor, loaded.missed_steps[index_of(tensor)]);
+      state.turns.set_missed_steps(tensor, loaded.tensors[index_of(tensor)].missed_steps);
     }
   });
   if (!good) {
@@ -173,11 +188,16 @@ inline std::optional<loaded_checkpoint> load_verified(
   for (const std::string& warning : good->report.warnings) {
     state.tell_user(warning);
   }
+  state.optimizer.files.after_loading(good->missing);
   return std::move(good->report);
 }
 
 SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
-                                                  const std::filesystem::path& path) {
+                                                  const std::filesystem::path& path,
+                                                  const load_options& options) {
+  if (options.allow_changes) {
+    optimizer.adopt_provisional_weights();
+  }
   const checkpoint_access state(optimizer);
   const std::string normal = normal_path(path);
   const auto verify = [&] {
@@ -190,17 +210,21 @@ SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
         fail_damaged(normal, "a checkpoint is a folder, and load_weights reads a file of weights");
       }
     });
-    return verify_checkpoint(state, normal);
+    return verify_checkpoint(state, normal, options);
   };
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `verify` gives a checkpoint or throws
-  return *load_verified(state, normal, 0, verify);
+  return *load_verified(state, normal, options.allow_changes ? 2 : 0, verify);
 }
 
 SHARDSTEP_DETAIL_BODY std::optional<loaded_checkpoint> load_latest_into(
-    engine& optimizer, const std::filesystem::path& folder) {
+    engine& optimizer, const std::filesystem::path& folder, const load_options& options) {
+  if (options.allow_changes) {
+    optimizer.adopt_provisional_weights();
+  }
   const checkpoint_access state(optimizer);
   const std::string normal = normal_path(folder);
-  return load_verified(state, normal, 1, [&] { return verify_latest(state, normal); });
+  return load_verified(state, normal, options.allow_changes ? 3 : 1,
+                       [&] { return verify_latest(state, normal, options); });
 }
 
 }  // namespace detail

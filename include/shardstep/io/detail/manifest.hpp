@@ -65,6 +65,9 @@ struct stored_tensor {
   std::int64_t missed_steps = 0;
   /// How Muon read it, in words.
   std::string matrix = describe(matrix_form{});
+  bool keep_fp32 = false;
+  /// Whether its weights are in the frozen folder, and not in the checkpoint's own files.
+  bool is_apart = false;
 
   [[nodiscard]] std::size_t part_of(std::size_t index) const {
     return (offset + index) / part_size;
@@ -126,6 +129,8 @@ struct manifest {
   run_identity run{};
   /// All else that shapes an update, by the names that warnings use.
   by_name<std::string> settings{};
+  /// That of the tensors that are apart. The frozen folder's own manifest has it too.
+  std::optional<std::uint64_t> frozen_digest{};
 
   [[nodiscard]] std::size_t most_plain_states() const {
     return std::ranges::max(groups, {}, &stored_group::plain_states).plain_states();
@@ -149,7 +154,8 @@ struct manifest {
     const stored_group& group = groups[tensor.group];
     const bool is_its_state =
         array == moments_array ? group.has_moment_blocks() : array <= group.plain_states();
-    return array == weights_array || (!tensor.frozen && (array == ema_array || is_its_state));
+    return array == weights_array ? !tensor.is_apart
+                                  : !tensor.frozen && (array == ema_array || is_its_state);
   }
 };
 
@@ -263,6 +269,9 @@ inline std::string format_manifest(const manifest& saved) {
   append_field("rounding_seed", to_hex(saved.progress.rounding_seed));
   append_field("run", {{"id", to_hex(saved.run.id)}, {"began_unnamed", saved.run.began_unnamed}});
   append_field("settings", saved.settings);
+  if (saved.frozen_digest) {
+    append_field("frozen_digest", to_hex(*saved.frozen_digest));
+  }
   append_field("parts", saved.parts);
   append_field("checksum_bytes", saved.checksum_bytes);
   append_list(text, "metadata", saved.metadata,
@@ -281,6 +290,12 @@ inline std::string format_manifest(const manifest& saved) {
       record.update(json{{"group", tensor.group},
                          {"missed_steps", tensor.missed_steps},
                          {"matrix", tensor.matrix}});
+    }
+    if (tensor.keep_fp32) {
+      record["keep_fp32"] = true;
+    }
+    if (tensor.is_apart) {
+      record["apart"] = true;
     }
     return record;
   });
@@ -349,6 +364,9 @@ inline void check_consistency(const manifest& saved, const std::string& path) {
     if (size > 0 && (tensor.part_size == 0 || tensor.part_of(size - 1) >= saved.parts)) {
       fail_damaged(path, "tensor ", in_quotes(name), " lies outside its ", saved.parts, " parts");
     }
+    if (tensor.is_apart && (!tensor.frozen || !saved.frozen_digest)) {
+      fail_damaged(path, "tensor ", in_quotes(name), " is in none of its files");
+    }
     if (tensor.group >= saved.groups.size() || tensor.missed_steps < 0 ||
         tensor.missed_steps > std::max<std::int64_t>(saved.progress.steps, 0)) {
       fail_damaged(path, "tensor ", in_quotes(name), " has a group or a step that the run has not");
@@ -382,6 +400,8 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
       tensor.missed_steps = static_cast<std::int64_t>(record["missed_steps"].count());
       tensor.matrix = record["matrix"].text();
     }
+    tensor.keep_fp32 = record.has("keep_fp32") && record["keep_fp32"].flag();
+    tensor.is_apart = record.has("apart") && record["apart"].flag();
     add_once(saved.tensors, std::move(name), std::move(tensor), record);
   };
   const auto take_file = [&](std::string name, const json_view& record) {
@@ -408,6 +428,9 @@ inline manifest parse_manifest(std::string_view text, const std::string& path) {
     top["settings"].for_each_member([&](const std::string& name, const json_view& value) {
       saved.settings[name] = value.text();
     });
+  }
+  if (top.has("frozen_digest")) {
+    saved.frozen_digest = from_hex(top["frozen_digest"]);
   }
   saved.progress = parse_progress(top);
   saved.parts = top["parts"].count();

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <iterator>
 #include <span>
 #include <string>
 #include <utility>
@@ -56,6 +57,10 @@ struct planned_file {
 
 using read_plan = std::vector<planned_file>;
 
+inline void extend(read_plan& plan, read_plan more) {
+  std::ranges::move(more, std::back_inserter(plan));
+}
+
 /// Whether a finite weight of this type may be too large for the optimizer's working type.
 inline bool may_overflow(const planned_read& read, format working) {
   if (read.array != weights_array || read.type->name == format_name(working)) {
@@ -83,7 +88,7 @@ inline std::span<const float> decode_values(const layout& model, const planned_r
 inline void read_into(const checkpoint_access& state, planned_file planned, bool trial) {
   std::vector<planned_read>& reads = planned.reads;
   std::erase_if(reads, [&](const planned_read& read) {
-    return trial && !may_overflow(read, state.optimizer.formats().working);
+    return trial && !may_overflow(read, state.weights.arrays.of(read.target.tensor).type());
   });
   if (reads.empty()) {
     return;
@@ -133,12 +138,15 @@ inline void try_read_plan(const checkpoint_access& state, const read_plan& plan)
   });
 }
 
-/// Collective. If this throws, the weights have no values.
-inline void execute_read_plan(const checkpoint_access& state, read_plan plan) {
+/// Collective. `afterwards` may set more of this rank's slices. If this throws, the weights have no
+/// values.
+inline void execute_read_plan(
+    const checkpoint_access& state, read_plan plan, function_ref<void()> afterwards = [] {}) {
   state.overwrite([&] {
     for (planned_file& file : plan) {
       read_into(state, std::move(file), /*trial=*/false);
     }
+    afterwards();
   });
 }
 

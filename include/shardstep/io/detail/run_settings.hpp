@@ -15,6 +15,7 @@
 #include <vector>
 
 #include <shardstep/io/detail/manifest.hpp>
+#include <shardstep/io/detail/tensor_match.hpp>
 #include <shardstep/rules/muon.hpp>
 #include <shardstep/storage/rounding.hpp>
 #include <shardstep/zero/detail/engine/checkpoint_access.hpp>
@@ -88,7 +89,7 @@ inline double initial_lr_of(const checkpoint_access& state, std::size_t group) {
              : rules.built_rates()[group];
 }
 
-/// Compares a checkpoint with the optimizer that is to load it, whose tensors have its names. What
+/// Compares a checkpoint with the optimizer that is to load it, whose groups it must have. What
 /// the checkpoint did not record gives no warning.
 class settings_comparison {
  public:
@@ -202,24 +203,27 @@ class settings_comparison {
       }
     };
     for (const tensor_id tensor : model.tensors()) {
-      if (const tensor_spec& spec = model.tensor(tensor); !spec.frozen) {
-        const stored_tensor& then = saved.tensors.at(spec.name);
+      const tensor_spec& spec = model.tensor(tensor);
+      const auto stored = saved.tensors.find(spec.name);
+      if (stored == saved.tensors.end() || stored->second.frozen != spec.frozen) {
+        continue;
+      }
+      const stored_tensor& then = stored->second;
+      if (then.keep_fp32 != spec.keep_fp32) {
+        note("keep_fp32", std::string{then.keep_fp32 ? "true" : "false"},
+             spec.keep_fp32 ? "true" : "false", spec.name);
+      }
+      if (!spec.frozen) {
         note("lr_factor", then.factors.lr_factor, spec.lr_factor, spec.name);
         note("decay_factor", then.factors.decay_factor, spec.decay_factor, spec.name);
-        if (saved.groups[then.group].rule.name == muon::name) {
+        if (saved.groups[spec.group].rule.name == muon::name) {
           note("matrix", then.matrix, describe(spec.matrix), spec.name);
         }
       }
     }
     for (const auto& [change, tensors] : changed) {
-      constexpr std::size_t most_named = 8;
-      std::string where = " for tensor ";
-      for (std::size_t i = 0; i < tensors.size() && i < most_named; ++i) {
-        where += concat(i == 0 ? "" : ", ", in_quotes(tensors[i]));
-      }
-      where +=
-          tensors.size() > most_named ? concat(" and ", tensors.size() - most_named, " more") : "";
-      compare(std::get<0>(change), std::get<1>(change), std::get<2>(change), where);
+      compare(std::get<0>(change), std::get<1>(change), std::get<2>(change),
+              " for tensor " + list_of_names(tensors));
     }
   }
 

@@ -34,6 +34,7 @@ struct safetensors_entry {
   const stored_type* type = nullptr;
   /// From the start of the file.
   index_range bytes;
+  std::string dtype{};
 
   /// Whether it is so many rows of raw bytes.
   [[nodiscard]] bool has_rows(std::size_t rows, std::size_t row_bytes) const {
@@ -49,7 +50,8 @@ inline safetensors_entry parse_entry(const json_view& record, index_range data) 
   }
   safetensors_entry entry{record["shape"].shape(),
                           find_stored_type(&stored_type::dtype, record["dtype"].text()),
-                          {data.begin + offsets[0], data.begin + offsets[1]}};
+                          {data.begin + offsets[0], data.begin + offsets[1]},
+                          record["dtype"].text()};
   if (entry.type != nullptr && entry.bytes.size() != entry.shape.size() * entry.type->bytes) {
     record.refuse("has ", entry.bytes.size(), " bytes for ", entry.shape.size(), " elements of ",
                   entry.type->dtype);

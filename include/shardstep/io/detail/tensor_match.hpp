@@ -2,6 +2,7 @@
 
 // Which tensors of a file are which of a layout, and how the two differ.
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <set>
@@ -15,11 +16,32 @@
 
 namespace shardstep::detail {
 
+/// Such as "'a', 'b' and 20 more".
+template <class Names>
+std::string list_of_names(const Names& names) {
+  constexpr std::size_t most_named = 8;
+  std::string list;
+  for (std::size_t i = 0; i < names.size() && i < most_named; ++i) {
+    list += concat(i == 0 ? "" : ", ", in_quotes(names[i]));
+  }
+  return list +
+         (names.size() > most_named ? concat(" and ", names.size() - most_named, " more") : "");
+}
+
+/// Whether `now` is `then` with more rows, so that it starts with the same elements.
+inline bool has_gained_rows(const tensor_shape& then, const tensor_shape& now) {
+  const std::vector<std::size_t>& before = then.extents();
+  const std::vector<std::size_t>& after = now.extents();
+  return !before.empty() && before.size() == after.size() && before[0] < after[0] &&
+         std::equal(before.begin() + 1, before.end(), after.begin() + 1);
+}
+
 /// Finds a layout's tensors among those of a file, by name. `Stored` has a `shape`.
 template <class Stored>
 struct tensor_match {
   tensor_match(const layout& model, const by_name<Stored>& stored,
-               const std::function<std::string(const std::string&)>& rename) {
+               const std::function<std::string(const std::string&)>& rename,
+               const std::function<bool(const tensor_spec&)>& may_gain_rows) {
     std::set<const void*> taken;
     for (const tensor_id tensor : model.tensors()) {
       const tensor_spec& spec = model.tensor(tensor);
@@ -28,6 +50,9 @@ struct tensor_match {
       taken.insert(found.back());
       if (its == stored.end()) {
         missing.push_back(spec.name);
+      } else if (may_gain_rows && has_gained_rows(its->second.shape, spec.shape) &&
+                 may_gain_rows(spec)) {
+        grown.push_back(spec.name);
       } else if (its->second.shape != spec.shape) {
         differences.push_back(concat("tensor ", in_quotes(spec.name), " is ",
                                      excerpt(its->second.shape.text()), " there and ",
@@ -41,11 +66,11 @@ struct tensor_match {
     }
   }
 
-  /// Counts the tensors that only one side has among the differences.
-  void insist_on_all() {
-    for (std::size_t i = 0; i < missing.size() || i < unused.size(); ++i) {
-      if (i < missing.size()) {
-        differences.push_back(concat("tensor ", in_quotes(missing[i]), " is only here"));
+  /// Counts some of the missing tensors among the differences, and all that only the file has.
+  void insist_on(const std::vector<std::string>& needed) {
+    for (std::size_t i = 0; i < needed.size() || i < unused.size(); ++i) {
+      if (i < needed.size()) {
+        differences.push_back(concat("tensor ", in_quotes(needed[i]), " is only here"));
       }
       if (i < unused.size()) {
         differences.push_back(concat("tensor ", in_quotes(unused[i]), " is only there"));
@@ -70,6 +95,7 @@ struct tensor_match {
   /// For each tensor of the layout; null if the file lacks it.
   std::vector<const typename by_name<Stored>::value_type*> found;
   std::vector<std::string> missing;
+  std::vector<std::string> grown;
   std::vector<std::string> unused;
   std::vector<std::string> differences;
 };

@@ -132,6 +132,13 @@ class cuda_queue final : public queue_kernels<Cuda, cpu<isa::scalar>> {
   [[nodiscard]] std::unique_ptr<transfer_queue> make_side_queue(std::size_t events) const override {
     return std::make_unique<cuda_queue>(this->compute_, ranks_, upstream_, events);
   }
+  [[nodiscard]] transfer_queue::side_copy make_side_copy() const override {
+    return [own = std::make_shared<owned_stream>(), gpu = current_gpu()](
+               std::span<const std::byte> from, std::span<std::byte> to) {
+      const gpu_scope here(cuda_hooks, gpu);
+      detail::copy_now(own->get(), from.data(), to.data(), to.size());
+    };
+  }
   void follow(const transfer_queue& other) override {
     handover_.record(static_cast<const cuda_queue&>(other).stream_.get());
     handover_.hold(stream_.get());

@@ -98,13 +98,17 @@ class transfer_queue {
   /// Waits for both streams, for a destructor. Returns whether their memory may be freed.
   virtual bool drain() noexcept = 0;
 
-  // Only a GPU has these four. Its streams are cheap, so the bus and the disk get their own.
+  // Only a GPU has these five. Its streams are cheap, so the bus and the disk get their own.
 
   /// Another queue beside the same compute stream, which can record so many events.
   [[nodiscard]] virtual std::unique_ptr<transfer_queue> make_side_queue(
       std::size_t /*events*/) const {
     return nullptr;
   }
+  /// A blocking copy out of the GPU's memory that is in order with no stream, and that any thread
+  /// may make.
+  using side_copy = std::function<void(std::span<const std::byte>, std::span<std::byte>)>;
+  [[nodiscard]] virtual side_copy make_side_copy() const { return nullptr; }
   /// Makes later work on the transfer stream wait for that of `other` so far, or for its event.
   virtual void follow(const transfer_queue& /*other*/) {}
   virtual void follow(const transfer_queue& /*other*/, std::size_t /*event*/) {}

@@ -102,9 +102,9 @@ inline std::string describe_partition(const partition& split) {
     text += concat("unit '", places.model.unit(unit).name, "'\n");
     for (const tensor_id tensor : places.model.unit(unit).tensors) {
       const tensor_spec& spec = places.model.tensor(tensor);
-      text += concat(spec.frozen ? "frozen " : "", "tensor '", spec.name, "' ", spec.shape.text(),
-                     " with factors ", spec.lr_factor, " and ", spec.decay_factor,
-                     spec.group > 0 ? concat(" in group ", spec.group) : "",
+      text += concat(spec.frozen ? "frozen " : "", spec.keep_fp32 ? "fp32 " : "", "tensor '",
+                     spec.name, "' ", spec.shape.text(), " with factors ", spec.lr_factor, " and ",
+                     spec.decay_factor, spec.group > 0 ? concat(" in group ", spec.group) : "",
                      spec.matrix != matrix_form{} ? " as " + describe(spec.matrix) : "", "\n");
     }
   }
@@ -183,7 +183,7 @@ inline void prepare_transfers(transport& own, const topology& arranged, const pl
                               bool on_gpu, stores held, bool whole_tensors) {
   std::size_t largest = 0;
   for (std::size_t bucket = 0; bucket < places.buckets(); ++bucket) {
-    for (const segment kind : {segment::trained, segment::frozen}) {
+    for (const segment kind : all_segments) {
       largest = std::max(largest, places.slice(kind, bucket).size() * places.world_size);
     }
   }

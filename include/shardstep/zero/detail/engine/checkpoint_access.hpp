@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -52,10 +53,10 @@ class checkpoint_access {
         ema(borrowed.ema_.get()),
         turns(*borrowed.turns_) {
     // A file that is going to fail must do so before a load starts to mend the state.
-    for (const shard_array* array :
-         {&weights.arrays.trained, &weights.arrays.frozen, &gradients.sums.array}) {
-      array->await_disk();
+    for (const segment kind : all_segments) {
+      weights.arrays.of(kind).await_disk();
     }
+    gradients.sums.array.await_disk();
     weights.queue->wait(stream::compute);
     gradients.queue->wait(stream::compute);
     weights.queue->wait(stream::transfer);
@@ -94,6 +95,19 @@ class checkpoint_access {
 
   [[nodiscard]] run_history& history() const { return optimizer.history_; }
 
+  /// The save that is in the background, or null, and the memory for its snapshot, if there is any.
+  [[nodiscard]] std::unique_ptr<background_save>& saving() const { return optimizer.saving_; }
+  [[nodiscard]] std::span<std::byte> snapshot_buffer() const {
+    return optimizer.snapshot_ ? optimizer.snapshot_->span() : std::span<std::byte>{};
+  }
+
+  /// Returns once this rank has written its part of that save. Any failure is kept for later.
+  void await_saving() const {
+    if (saving()) {
+      saving()->await_end();
+    }
+  }
+
   [[nodiscard]] training_progress progress() const {
     const loss_scaler& scaler = optimizer.control_.scaler;
     return {optimizer.control_.steps, optimizer.rounding_seed_,
@@ -110,6 +124,14 @@ class checkpoint_access {
     return formats.master == format::remainder8 ? "fp24" : format_name(format::fp32);
   }
 
+  /// Throws `usage_error`, which names the `action`, for a `frozen_model`.
+  void require_an_optimizer(const char* action) const {
+    if (optimizer.rules().size() == 0) {
+      fail("cannot ", action, " with a frozen model, which has only weights; use load_weights and ",
+           "export_weights");
+    }
+  }
+
   /// Throws `usage_error`, which names the `action`, while the caller holds any handle.
   void require_no_handles(const char* action) const {
     weights.require_none_gathered(action);
@@ -124,16 +146,8 @@ class checkpoint_access {
     optimizer.read_weights(source, values, audience::first_rank);
   }
 
-  /// Gets and sets part of this rank's slice of one of a tensor's arrays. An element's states must
-  /// be written from the last to the first.
-  void read_own(std::size_t array, piece source, std::span<float> values) const {
-    if (array == weights_array) {
-      weights.arrays.read(source, values);
-    } else {
-      array == ema_array ? ema->array.read(source, values)
-                         : states.read_held(array - 1, source, values);
-    }
-  }
+  /// Sets part of this rank's slice of one of a tensor's arrays. An element's states must be
+  /// written from the last to the first.
   void write_own(std::size_t array, piece target, std::span<const float> values) const {
     if (array == weights_array) {
       weights.arrays.write(target, values);

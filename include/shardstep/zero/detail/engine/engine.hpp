@@ -8,12 +8,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <shardstep/core/function_ref.hpp>
+#include <shardstep/memory/allocation.hpp>
 #include <shardstep/system/home_process.hpp>
 #include <shardstep/training/step_control.hpp>
 #include <shardstep/zero/detail/engine/setup.hpp>
@@ -61,14 +63,28 @@ struct run_history {
   std::vector<std::pair<double, double>> inherited_lr{};
   /// The checkpoints that a load passed over. They do not count as ones to keep.
   std::vector<std::string> damaged{};
+  /// The folder of frozen weights that this optimizer last wrote or verified.
+  std::string sound_frozen_folder{};
 };
 
-/// How an adapter that keeps state of its own takes part in checkpoints and weight files. Both are
-/// collective. The first gets the type in which the file will have frozen tensors, and the second
-/// the names of the tensors that the file lacked.
+/// How an adapter that keeps state of its own takes part in checkpoints and weight files. Both
+/// functions are collective. The second gets the names of the tensors that the file lacked.
 struct file_hooks {
-  std::function<void(format)> before_saving = [](format /*in_file*/) {};
+  std::function<void()> before_saving = [] {};
   std::function<void(std::span<const std::string>)> after_loading = [](auto /*missing*/) {};
+  /// A unit of frozen tensors that the adapter changes, and that every checkpoint must so hold.
+  std::optional<unit_id> changing_unit{};
+};
+
+/// A checkpoint that another thread is writing from the engine's arrays. Nothing here is
+/// collective, and nothing throws. The destructor waits for the end.
+class background_save {
+ public:
+  virtual ~background_save() = default;
+
+  /// Returns once it has no more use for the arrays that a step changes.
+  virtual void await_trained_arrays() = 0;
+  virtual void await_end() = 0;
 };
 
 /// It never moves, so its parts refer to each other, and queued work refers to them.
@@ -77,6 +93,12 @@ class engine {
   /// An optimizer. Collective.
   [[nodiscard]] static std::unique_ptr<engine> create(rule_set&& rules, layout&& model,
                                                       zero_stage stage, const engine_setup& setup);
+  /// A model with no rules, in which every tensor is frozen. Collective.
+  [[nodiscard]] static std::unique_ptr<engine> create_frozen(const layout& model, format working,
+                                                             zero_stage stage,
+                                                             communicator_ref ranks,
+                                                             zero_options options,
+                                                             device_ops device);
   /// A container, which may use only the members that concern its one store. Collective.
   engine(stores held, const partition& split, const engine_setup& setup);
 
@@ -89,6 +111,10 @@ class engine {
   void read(tensor_id tensor, std::size_t first, std::span<float> values);
   void write(tensor_id tensor, std::size_t first, std::span<const float> values);
   void read_state(std::size_t state, tensor_id tensor, std::size_t first, std::span<float> values);
+  void write_state(std::size_t state, tensor_id tensor, std::size_t first,
+                   std::span<const float> values);
+  void set_step_count(std::int64_t steps);
+  void set_step_count(tensor_id tensor, std::int64_t steps);
 
   [[nodiscard]] lease_ptr open_gradients(unit_id unit, gradient_start start);
   void reduce(const lease& gradients);
@@ -142,6 +168,11 @@ class engine {
   /// Every member that reads or changes an array starts with this. It refuses a forked child, and
   /// makes the engine's GPU the current one.
   [[nodiscard]] gpu_scope enter() const;
+  /// The same for a member that changes arrays, which must wait for a save that is reading them.
+  enum class changes : std::uint8_t { trained_arrays, any_array };
+  [[nodiscard]] gpu_scope enter(changes what) const;
+  [[nodiscard]] piece checked_state(std::size_t state, tensor_id tensor, std::size_t first,
+                                    std::size_t count) const;
   [[nodiscard]] gradient_summary take_norm();
   [[nodiscard]] std::vector<tensor_norms> norms_of_tensors(double unscale) const;
   void update(const step_decision& decision);
@@ -188,6 +219,10 @@ class engine {
   std::unique_ptr<tensor_turns> turns_;
   /// Null unless some group's rule is Muon.
   std::unique_ptr<sharded_muon> muon_;
+  /// Null without `snapshot_buffer`.
+  std::unique_ptr<allocation<std::byte>> snapshot_;
+  /// Null except from a save in the background until the ranks have finished it together.
+  std::unique_ptr<background_save> saving_;
 };
 
 }  // namespace shardstep::detail

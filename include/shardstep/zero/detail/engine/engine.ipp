@@ -46,7 +46,11 @@ inline loss_scaler scaler_for(const engine_setup& setup) {
 }
 
 /// A rule that no tensor names would do nothing, and its tensors would quietly get another.
-inline void require_tensors_in_each_group(const layout& model, const rule_set& rules) {
+inline void require_something_to_train(const layout& model, const rule_set& rules) {
+  if (model.trainable_parameters() == 0) {
+    fail("there is nothing to train: all ", model.tensors().size(),
+         " tensors of the layout are frozen or empty; for such a model, use frozen_model");
+  }
   std::vector<bool> is_named(rules.size());
   for (const tensor_id tensor : model.tensors()) {
     is_named[checked_group(model.tensor(tensor), rules.size())] = true;
@@ -67,7 +71,7 @@ inline collective_call call_on(operation what, piece part, std::uint64_t more_ar
 // The step.
 
 SHARDSTEP_DETAIL_BODY step_report engine::step(step_options options) {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::trained_arrays);
   check_non_negative("the step", "grad_scale", options.grad_scale);
   check_grad_scale(options.grad_scale / control_.scaler.scale());
   require_updatable();
@@ -245,14 +249,13 @@ SHARDSTEP_DETAIL_BODY void engine::require_lent(const char* action) const {
 
 /// Each element is taken from the rank that owns it, so ranks that began apart agree afterwards.
 SHARDSTEP_DETAIL_BODY void engine::adopt_weights() {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::any_array);
   const char* action = "adopt the caller's weights";
   require_lent(action);
   weights_->require_none_gathered(action);
   require_own_weights(action);
   const auto from_buffers = [&](tensor_id tensor, std::size_t first, std::span<float> values) {
-    weights_->arrays.of(placement_of(split_).segment_of(tensor))
-        .read({tensor, {first, first + values.size()}}, values);
+    weights_->arrays.of(tensor).read({tensor, {first, first + values.size()}}, values);
   };
   lockstep_->call({operation::adopt}, [&] {
     if (topology_->replicas() > 1) {
@@ -297,7 +300,7 @@ SHARDSTEP_DETAIL_BODY void engine::reduce_lent_gradients() {
 // Reading and writing.
 
 SHARDSTEP_DETAIL_BODY void engine::initialize(fill_ref fill) {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::any_array);
   weights_->require_none_gathered("initialize");
   require_own_weights("initialize");
   lockstep_->call({operation::initialize}, [&] {
@@ -345,7 +348,7 @@ SHARDSTEP_DETAIL_BODY void engine::read_weights(piece source, std::span<float> v
 
 SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
                                          std::span<const float> values) {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::any_array);
   const piece target = checked_piece(split_.layout(), tensor, first, values.size());
   weights_->require_none_gathered("write");
   require_own_weights("write");
@@ -357,7 +360,7 @@ SHARDSTEP_DETAIL_BODY void engine::write(tensor_id tensor, std::size_t first,
 
 SHARDSTEP_DETAIL_BODY void engine::write_from_first_rank(tensor_id tensor,
                                                          std::span<float> values) {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::any_array);
   const piece target = checked_piece(split_.layout(), tensor, 0, values.size());
   weights_->require_none_gathered("write");
   adopt_provisional_weights();
@@ -370,19 +373,62 @@ SHARDSTEP_DETAIL_BODY void engine::write_from_first_rank(tensor_id tensor,
 SHARDSTEP_DETAIL_BODY void engine::read_state(std::size_t state, tensor_id tensor,
                                               std::size_t first, std::span<float> values) {
   const gpu_scope here = enter();
-  const piece source = checked_piece(split_.layout(), tensor, first, values.size());
+  const piece source = checked_state(state, tensor, first, values.size());
+  lockstep_->call(call_on(operation::read_state, source, state),
+                  [&] { states_->read(state, source, values); });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::write_state(std::size_t state, tensor_id tensor,
+                                               std::size_t first, std::span<const float> values) {
+  const gpu_scope here = enter(changes::trained_arrays);
+  const piece target = checked_state(state, tensor, first, values.size());
+  lockstep_->call(call_on(operation::write_state, target, checksum(as_bytes(values), state)), [&] {
+    lockstep_->all_or_none([&] { states_->require_storable(state, target, values); });
+    states_->write(state, target, values);
+  });
+}
+
+SHARDSTEP_DETAIL_BODY piece engine::checked_state(std::size_t state, tensor_id tensor,
+                                                  std::size_t first, std::size_t count) const {
+  const piece checked = checked_piece(split_.layout(), tensor, first, count);
   static_cast<void>(states_->array_of(tensor, state));
   if (const tensor_spec& spec = split_.layout().tensor(tensor); spec.frozen) {
     fail("tensor '", spec.name, "' is frozen and has no state");
   }
-  lockstep_->call(call_on(operation::read_state, source, state),
-                  [&] { states_->read(state, source, values); });
+  return checked;
+}
+
+SHARDSTEP_DETAIL_BODY void engine::set_step_count(std::int64_t steps) {
+  const gpu_scope here = enter();
+  if (steps < 0 || steps >= std::int64_t{1} << 53U) {
+    fail("cannot set the step count to ", steps, "; give a count from 0 to 2^53 - 1");
+  }
+  lockstep_->call({operation::set_step_count, 0, static_cast<std::uint64_t>(steps)}, [&] {
+    control_.steps = steps;
+    for (const tensor_id tensor : split_.layout().tensors()) {
+      turns_->set_missed_steps(tensor, 0);
+    }
+  });
+}
+
+SHARDSTEP_DETAIL_BODY void engine::set_step_count(tensor_id tensor, std::int64_t steps) {
+  const gpu_scope here = enter();
+  const tensor_spec& spec = split_.layout().tensor(tensor);
+  if (spec.frozen) {
+    fail("tensor '", spec.name, "' is frozen and has no steps");
+  }
+  if (steps < 0 || steps > control_.steps) {
+    fail("tensor '", spec.name, "' cannot have had ", steps, " of the optimizer's ", control_.steps,
+         " steps; first call set_step_count with the largest count");
+  }
+  lockstep_->call({operation::set_steps_of, index_of(tensor), static_cast<std::uint64_t>(steps)},
+                  [&] { turns_->set_missed_steps(tensor, control_.steps - steps); });
 }
 
 // The moving average.
 
 SHARDSTEP_DETAIL_BODY void engine::swap_ema(bool in) {
-  const gpu_scope here = enter();
+  const gpu_scope here = enter(changes::trained_arrays);
   const char* action = in ? "swap the EMA in" : "swap the EMA out";
   if (!ema_) {
     fail("cannot ", action, ": this optimizer keeps none; set options.ema_decay");
@@ -490,6 +536,40 @@ SHARDSTEP_DETAIL_BODY gpu_scope engine::enter() const {
   return {hooks_, gpu_};
 }
 
+SHARDSTEP_DETAIL_BODY gpu_scope engine::enter(changes what) const {
+  if (saving_) {
+    what == changes::any_array ? saving_->await_end() : saving_->await_trained_arrays();
+  }
+  return enter();
+}
+
+SHARDSTEP_DETAIL_BODY std::unique_ptr<engine> engine::create_frozen(
+    const layout& model, format working, zero_stage stage, communicator_ref ranks,
+    zero_options options, device_ops device) {
+  if (options.buffers) {
+    fail("a frozen model cannot take the caller's buffers; reset options.buffers");
+  }
+  // The options may be a trainer's, of whose offload only that of the weights applies.
+  options.offload.states = options.offload.weights;
+  options.offload.gradients = tier::device;
+  options.ema_decay.reset();
+  layout frozen;
+  for (const unit_id unit : model.units()) {
+    std::vector<tensor_spec> specs;
+    for (const tensor_id tensor : model.unit(unit).tensors) {
+      specs.emplace_back(model.tensor(tensor)).frozen = true;
+    }
+    frozen.add_unit(model.unit(unit).name, std::move(specs));
+  }
+  const std::size_t width = with_element(working, [](auto element) { return sizeof element; });
+  const storage_formats formats{
+      working,
+      format::none,
+      working,
+      {.weight = width, .master = 0, .gradient = width, .state_count = 0}};
+  return create({}, std::move(frozen), stage, {ranks, options, formats, std::move(device)});
+}
+
 SHARDSTEP_DETAIL_BODY std::unique_ptr<engine> engine::create(rule_set&& rules, layout&& model,
                                                              zero_stage stage,
                                                              const engine_setup& setup) {
@@ -513,11 +593,9 @@ SHARDSTEP_DETAIL_BODY engine::engine(rule_set&& rules, layout&& model, zero_stag
              setup.ranks.size() / std::max(setup.options.replicas, 1),
              buckets_for(setup.options, setup.on_gpu())) {
   check_non_negative("the optimizer", "max_grad_norm", control_.max_grad_norm);
-  if (split_.layout().trainable_parameters() == 0) {
-    fail("there is nothing to train: all ", split_.layout().tensors().size(),
-         " tensors of the layout are frozen or empty");
+  if (rules_.size() > 0) {
+    require_something_to_train(split_.layout(), rules_);
   }
-  require_tensors_in_each_group(split_.layout(), rules_);
   build(stores::all, setup);
 }
 
@@ -594,6 +672,9 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
     states_ = std::make_unique<state_store>(table, setup, *lockstep_);
   }
   if (held == stores::all) {
+    turns_ = std::make_unique<tensor_turns>(table, setup, rules_, states_->queue);
+  }
+  if (rules_.size() > 0) {
     const shard_array& sums = gradients_->sums.array;
     if (setup.options.ema_decay) {
       ema_ = std::make_unique<ema_store>(table, setup, *weights_);
@@ -601,7 +682,10 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
     const owned_pieces owned(table, weights_->arrays, sums, ema_ ? &ema_->array : nullptr,
                              states_->arrays);
     updater_ = std::make_unique<updater>(owned, table, setup, rules_, states_->queue);
-    turns_ = std::make_unique<tensor_turns>(table, setup, rules_, states_->queue);
+    if (setup.options.snapshot_buffer) {
+      snapshot_ = std::make_unique<allocation<std::byte>>(
+          states_->queue->allocate(tier::host, table.bytes(array_role::snapshot)));
+    }
     if (orthogonalizes(table.job)) {
       muon_ = std::make_unique<sharded_muon>(table, setup, rules_, sums, *states_);
     }
@@ -612,7 +696,7 @@ SHARDSTEP_DETAIL_BODY void engine::allocate(const array_table& table, stores hel
 SHARDSTEP_DETAIL_BODY engine::~engine() {
   const auto abandon = [&] {
     never_destroy(lockstep_, topology_, shared_, weights_, gradients_, states_, ema_, updater_,
-                  muon_);
+                  muon_, snapshot_, saving_);
   };
   if (home_.is_away()) {
     abandon();
@@ -623,6 +707,7 @@ SHARDSTEP_DETAIL_BODY engine::~engine() {
     here.emplace(hooks_, gpu_);
   } catch (const error&) {  // NOLINT(bugprone-empty-catch): the driver is gone, and its work too
   }
+  saving_.reset();
   bool is_at_rest = true;
   for (const checked_queue* queue :
        {weights_ ? &weights_->queue : nullptr, gradients_ ? &gradients_->queue : nullptr,
@@ -635,6 +720,7 @@ SHARDSTEP_DETAIL_BODY engine::~engine() {
     hooks_.select_gpu != nullptr ? abandon() : never_destroy(shared_);
   }
   // They go while their GPU is still the current one.
+  snapshot_.reset();
   muon_.reset();
   updater_.reset();
   ema_.reset();

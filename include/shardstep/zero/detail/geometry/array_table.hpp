@@ -26,8 +26,9 @@ namespace shardstep::detail {
 
 enum class array_role : std::uint8_t {
   // Arrays over the model.
-  weights,
+  weights,  // These three are in the order of `segment`.
   frozen_weights,
+  frozen_fp32_weights,
   gradients,
   master,        // master weights or remainders
   host_weights,  // the CPU's copy of working weights that it updates for a GPU
@@ -43,7 +44,8 @@ enum class array_role : std::uint8_t {
   muon_buffers,
   file_ring,
   downloaded_gradients,  // gradients on their way to the CPU's update
-  upload_ring            // and weights on their way back
+  upload_ring,           // and weights on their way back
+  snapshot               // what a save in the background has yet to write
 };
 
 /// Whether a row lies in the memory that all ranks map, for the in-place exchange.
@@ -97,12 +99,13 @@ class array_table {
     if (includes(held, stores::states)) {
       add_states();
     }
-    if (held == stores::all) {
+    if (held == stores::all && places.model.trainable_parameters() > 0) {
       add_ema();
       if (orthogonalizes(job)) {
         add_buffer(array_role::muon_buffers, muon_buffers(places.model, job).bytes);
       }
       add_update_rings();
+      add_snapshot();
     }
   }
 
@@ -280,9 +283,9 @@ class array_table {
   void add_weights() {
     const residency held =
         shares_weights ? residency::own_slices : held_if(job.stage.shards_weights());
-    for (const segment kind : {segment::trained, segment::frozen}) {
-      add_array(kind == segment::frozen ? array_role::frozen_weights : array_role::weights,
-                offload_.weights, {job.bytes.weight}, held, kind);
+    for (const segment kind : all_segments) {
+      add_array(static_cast<array_role>(kind), offload_.weights,
+                {kind == segment::frozen_fp32 ? sizeof(float) : job.bytes.weight}, held, kind);
       if (shares_weights) {
         share_last(sharing::one_copy);
       } else if (options_.buffers) {
@@ -475,6 +478,23 @@ class array_table {
                            : 0);
       add_buffer(array_role::upload_ring, uploads ? job.bytes.weight * ring : 0);
     }
+  }
+
+  /// It has room for this rank's slices of every array that a step changes and a checkpoint holds.
+  void add_snapshot() {
+    if (!options_.snapshot_buffer) {
+      return;
+    }
+    const std::size_t own =
+        places.held_before(segment::trained, residency::own_slices, places.buckets());
+    std::size_t bytes = has_master(job.bytes) ? 0 : own * job.bytes.weight;
+    for (const array_spec& row : rows_) {
+      if (row.role == array_role::master || row.role == array_role::state ||
+          row.role == array_role::ema) {
+        bytes += std::min(row.bytes, row.width.bytes_for(own));
+      }
+    }
+    add_buffer(array_role::snapshot, bytes);
   }
 
   const zero_options& options_ = job.options;

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include <shardstep/storage/parameter_bytes.hpp>
+#include <shardstep/zero/tensor_spec.hpp>
 
 namespace shardstep::detail {
 
@@ -69,6 +70,11 @@ struct storage_formats {
   format master;
   format gradient;
   parameter_bytes bytes;
+
+  /// The format in which the model reads a tensor.
+  [[nodiscard]] format working_of(const tensor_spec& tensor) const {
+    return tensor.keep_fp32 ? format::fp32 : working;
+  }
 
   template <precision_policy Precision>
   static constexpr storage_formats of(std::size_t state_count) {

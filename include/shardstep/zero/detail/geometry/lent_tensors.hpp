@@ -92,6 +92,10 @@ class lent_tensors {
     std::size_t gradient = 0;
     for (const tensor_id tensor : model_.tensors()) {
       const tensor_spec& spec = model_.tensor(tensor);
+      if (spec.keep_fp32 && formats.working != format::fp32) {
+        fail("tensor '", spec.name, "' is kept in fp32, so it cannot be in flat weights of ",
+             format_name(formats.working), "; give a list of buffers");
+      }
       weights.push_back(flat.weights.subspan(weight, 0).bytes.data());
       gradients.push_back(spec.frozen ? nullptr : flat.gradients.subspan(gradient, 0).bytes.data());
       weight += spec.size();
@@ -103,7 +107,8 @@ class lent_tensors {
     for (const tensor_id tensor : model_.tensors()) {
       const tensor_spec& spec = model_.tensor(tensor);
       const lent_pair& its = list[index_of(tensor)];
-      check(its.weights, formats.working, spec.size(), concat("the weights of '", spec.name, "'"));
+      check(its.weights, formats.working_of(spec), spec.size(),
+            concat("the weights of '", spec.name, "'"));
       if (!spec.frozen) {
         check(its.gradients, formats.gradient, spec.size(),
               concat("the gradients of '", spec.name, "'"));

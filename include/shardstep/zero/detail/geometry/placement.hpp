@@ -17,8 +17,10 @@
 
 namespace shardstep::detail {
 
-/// A unit is two flat segments, so that frozen tensors take no space in gradients or states.
-enum class segment : std::uint8_t { trained, frozen };
+/// A unit is three flat segments, so that frozen tensors take no space in gradients or states, and
+/// so that each segment has one element type.
+enum class segment : std::uint8_t { trained, frozen, frozen_fp32 };
+inline constexpr std::array all_segments{segment::trained, segment::frozen, segment::frozen_fp32};
 
 /// A bucket is what is sliced among the ranks and sent at once. Bucket 0 is the resident units, end
 /// to end, and each other unit is one by itself.
@@ -58,13 +60,24 @@ class placement {
     return units_[index_of(unit)].extents[static_cast<std::size_t>(kind)];
   }
 
-  /// The elements of both segments of a unit.
+  /// The room for all segments of a unit, in elements of the working type. One in fp32 may take
+  /// two.
   [[nodiscard]] std::size_t gathered_size(unit_id unit) const {
-    return extent(segment::trained, unit).size() + extent(segment::frozen, unit).size();
+    return gathered_before(segment::frozen_fp32, unit) +
+           (2 * extent(segment::frozen_fp32, unit).size());
+  }
+  /// How much of that room comes before a segment.
+  [[nodiscard]] std::size_t gathered_before(segment kind, unit_id unit) const {
+    return (kind > segment::trained ? extent(segment::trained, unit).size() : 0) +
+           (kind > segment::frozen ? extent(segment::frozen, unit).size() : 0);
   }
 
   [[nodiscard]] segment segment_of(tensor_id tensor) const {
-    return model.tensor(tensor).frozen ? segment::frozen : segment::trained;
+    const tensor_spec& spec = model.tensor(tensor);
+    if (spec.keep_fp32) {
+      return segment::frozen_fp32;
+    }
+    return spec.frozen ? segment::frozen : segment::trained;
   }
   [[nodiscard]] std::size_t offset_in_unit(tensor_id tensor) const {
     return tensor_offsets_[index_of(tensor)];
@@ -122,11 +135,11 @@ class placement {
   bucket_options options;
 
  private:
-  using segment_sizes = std::array<std::size_t, 2>;
+  using segment_sizes = std::array<std::size_t, all_segments.size()>;
 
   struct placed_unit {
     std::size_t bucket;
-    std::array<index_range, 2> extents;
+    std::array<index_range, all_segments.size()> extents;
   };
 
   [[nodiscard]] const std::vector<std::size_t>& starts(segment kind) const {
@@ -153,17 +166,18 @@ class placement {
     for (const unit_id unit : model.units()) {
       const segment_sizes sizes = place_tensors(unit);
       const segment_sizes used = bucket_sizes[resident_bucket];
-      const std::size_t total = sizes[0] + sizes[1];
+      const auto total = [](const segment_sizes& each) { return each[0] + each[1] + each[2]; };
       const bool resident =
-          total <= largest_resident && used[0] + used[1] + total <= options.resident_total;
+          total(sizes) <= largest_resident && total(used) + total(sizes) <= options.resident_total;
       const auto extent_of = [&](std::size_t s) {
         return resident ? index_range{used[s], used[s] + sizes[s]}
                         : index_range{0, slice_size(sizes[s]) * world_size};
       };
-      units_.push_back(
-          {resident ? resident_bucket : bucket_sizes.size(), {extent_of(0), extent_of(1)}});
+      units_.push_back({resident ? resident_bucket : bucket_sizes.size(),
+                        {extent_of(0), extent_of(1), extent_of(2)}});
       if (resident) {
-        bucket_sizes[resident_bucket] = {used[0] + sizes[0], used[1] + sizes[1]};
+        bucket_sizes[resident_bucket] = {used[0] + sizes[0], used[1] + sizes[1],
+                                         used[2] + sizes[2]};
       } else {
         bucket_sizes.push_back(sizes);
       }
@@ -177,7 +191,7 @@ class placement {
 
   std::vector<std::size_t> tensor_offsets_;
   std::vector<placed_unit> units_;
-  std::array<std::vector<std::size_t>, 2> slice_starts_{{{0}, {0}}};
+  std::array<std::vector<std::size_t>, all_segments.size()> slice_starts_{{{0}, {0}, {0}}};
 };
 
 }  // namespace shardstep::detail

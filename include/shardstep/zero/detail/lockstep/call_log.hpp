@@ -27,6 +27,8 @@ enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
   publish,
   read,
   read_state,
+  write_state,
+  set_steps_of,
   write,
   save,
   load,
@@ -34,7 +36,9 @@ enum class operation : std::uint64_t {  // NOLINT(performance-enum-size)
   export_weights,
   swap_in_ema,
   swap_out_ema,
-  adopt
+  adopt,
+  set_step_count,
+  finish_saving
 };
 
 /// A call that every rank must make.
@@ -66,7 +70,7 @@ struct operation_words {
 };
 
 inline operation_words words_for(operation what) {
-  constexpr std::array<operation_words, 18> words{{
+  constexpr std::array<operation_words, 22> words{{
       {"building its optimizer"},
       {"initializing"},
       {"gathering ", "handles still held"},
@@ -77,6 +81,8 @@ inline operation_words words_for(operation what) {
       {"publishing its weights"},
       {"reading "},
       {"reading a state of "},
+      {"writing a state of ", "states, ranges or values"},
+      {"setting the steps of ", "counts"},
       {"writing ", "ranges or values"},
       {"saving a checkpoint", "folders, options or metadata (saving is collective)"},
       {"loading a checkpoint", "paths or options"},
@@ -85,6 +91,8 @@ inline operation_words words_for(operation what) {
       {"swapping its EMA in"},
       {"swapping its EMA out"},
       {"adopting the caller's weights, as its first step does"},
+      {"setting its step count", "counts"},
+      {"finishing a save"},
   }};
   const auto index = static_cast<std::size_t>(what);
   return index < words.size() ? words[index] : operation_words{"in a call of its own"};

@@ -6,6 +6,9 @@
 // wrong guess it predicts nothing until the next step, which bounds what is fetched in vain. What
 // it fetches depends only on the order of the calls, and never on which handles a rank still holds,
 // so ranks that agree on their calls prefetch alike.
+//
+// A model with nothing to train has no steps. There it predicts that each unit is followed by the
+// one that followed it last time.
 
 #include <algorithm>
 #include <cstddef>
@@ -31,7 +34,8 @@ class prefetcher {
         largest_ahead_(table.largest_prefetched),
         keeps_released_(!table.job.options.poison_released),
         take_turns_(table.job.on_gpu || !keeps_released_),
-        buffers_(plan_.count()) {
+        buffers_(plan_.count()),
+        successors_(places_.model.trainable_parameters() == 0 ? places_.model.units().size() : 0) {
     // Enough for forward, recomputation and backward, and for a unit or two more often.
     const std::size_t gathers =
         4 * places_.model.units().size() *
@@ -90,6 +94,10 @@ class prefetcher {
     if (seen_.size() < remembered_) {
       seen_.push_back(held.unit);
     }
+    if (previous_ && !successors_.empty()) {
+      successors_[index_of(*previous_)] = held.unit;
+    }
+    previous_ = held.unit;
     while (ahead_.size() < depth_) {
       const std::optional<unit_id> next = upcoming(ahead_.size());
       if (!next || places_.gathered_size(*next) > largest_ahead_) {
@@ -134,6 +142,13 @@ class prefetcher {
 
   /// The gather that follows the next `distance`, if that is known.
   [[nodiscard]] std::optional<unit_id> upcoming(std::size_t distance) const {
+    if (!successors_.empty()) {
+      std::optional<unit_id> unit = previous_;
+      for (std::size_t i = 0; unit && i <= distance; ++i) {
+        unit = successors_[index_of(*unit)];
+      }
+      return unit;
+    }
     const std::size_t position = seen_.size() + distance;
     return on_track_ && position < expected_.size() ? std::optional{expected_[position]}
                                                     : std::nullopt;
@@ -177,6 +192,9 @@ class prefetcher {
   /// That also leaves poison in place for as long as can be.
   bool take_turns_;
   std::vector<gather_buffer> buffers_;
+  /// Without steps: what came after each unit, and the unit that was claimed last.
+  std::vector<std::optional<unit_id>> successors_;
+  std::optional<unit_id> previous_;
   /// How many of a step's gathers are remembered.
   std::size_t remembered_ = 0;
   /// The buffers that were fetched ahead, in the order in which they will be claimed.

@@ -50,6 +50,31 @@ class state_store {
                     [&](piece part, std::span<float> some) { read_held(state, part, some); });
   }
 
+  /// Sets whatever this rank holds of one state of a piece.
+  void write(std::size_t state, piece target, std::span<const float> values) const {
+    for_each_held(target, values,
+                  [&](piece part, std::span<const float> some) { write_held(state, part, some); });
+    array_of(target.tensor, state).sync();
+  }
+
+  /// Throws if that would lose a momentum, because its block has no variance to store it against.
+  void require_storable(std::size_t state, piece target, std::span<const float> values) const {
+    if (state != 0 || !is_in_blocks(target.tensor)) {
+      return;
+    }
+    for_each_held(target, values, [&](piece part, std::span<const float> momenta) {
+      const std::vector<moment_block> blocks = read_blocks(part);
+      for (std::size_t i = 0; i < momenta.size(); ++i) {
+        const moment_block& block =
+            blocks[(i + (part.range.begin % moment_block::size)) / moment_block::size];
+        if (momenta[i] != 0 && std::ranges::max(block.variance_codes) == 0) {
+          fail("this precision stores the momentum of '", places_.model.tensor(part.tensor).name,
+               "' relative to its variance, which is still zero; write state 1 before state 0");
+        }
+      }
+    });
+  }
+
   /// Gets one state of a piece that this rank holds.
   void read_held(std::size_t state, piece source, std::span<float> values) const {
     if (!is_in_blocks(source.tensor)) {
@@ -126,6 +151,16 @@ class state_store {
  private:
   [[nodiscard]] bool is_in_blocks(tensor_id tensor) const {
     return has_moment_blocks(groups_[rows_.group(tensor)]);
+  }
+
+  void for_each_held(piece whole, std::span<const float> values,
+                     function_ref<void(piece, std::span<const float>)> visit) const {
+    queue->wait(stream::transfer);
+    const index_range held =
+        whole.range.clipped_to(array_of(whole.tensor, 0).held_range(whole.tensor));
+    for_each_chunk(held, values_per_copy, [&](index_range part) {
+      visit({whole.tensor, part}, values.subspan(part.begin - whole.range.begin, part.size()));
+    });
   }
 
   static piece from_start_of_block(piece part) {

@@ -17,7 +17,8 @@ class weight_arrays {
   weight_arrays(const array_table& table, const engine_setup& setup, const checked_queue& queue)
       : trained(table, array_role::weights, setup.formats.working, queue, setup),
         frozen(table, array_role::frozen_weights, setup.formats.working, queue, setup),
-        model_(table.places.model) {
+        frozen_fp32(table, array_role::frozen_fp32_weights, format::fp32, queue, setup),
+        places_(table.places) {
     if (table.find(array_role::master) != nullptr) {
       master.emplace(table, array_role::master, setup.formats.master, queue);
     }
@@ -27,7 +28,14 @@ class weight_arrays {
   }
 
   [[nodiscard]] const shard_array& of(segment kind) const {
-    return kind == segment::frozen ? frozen : trained;
+    if (kind == segment::trained) {
+      return trained;
+    }
+    return kind == segment::frozen ? frozen : frozen_fp32;
+  }
+  /// The array from which the model reads a tensor.
+  [[nodiscard]] const shard_array& of(tensor_id tensor) const {
+    return of(places_.segment_of(tensor));
   }
 
   /// The working weights that a step reads or writes.
@@ -36,11 +44,8 @@ class weight_arrays {
   /// The most precise copy of a tensor: the master if there is one. A rank that holds an element
   /// here can tell its full-precision value.
   [[nodiscard]] const shard_array& authoritative(tensor_id tensor) const {
-    if (model_.tensor(tensor).frozen) {
-      return frozen;
-    }
-    if (is_provisional) {
-      return trained;
+    if (is_provisional || places_.model.tensor(tensor).frozen) {
+      return of(tensor);
     }
     return master ? *master : updated();
   }
@@ -60,16 +65,17 @@ class weight_arrays {
     }
   }
 
-  /// The first finite value that would be infinite as a working weight, or null.
-  [[nodiscard]] const float* first_too_large(std::span<const float> values) const {
-    return with_element(trained.type(),
+  /// The first finite value that would be infinite as a working weight of `tensor`, or null.
+  [[nodiscard]] const float* first_too_large(tensor_id tensor,
+                                             std::span<const float> values) const {
+    return with_element(of(tensor).type(),
                         [&]<class T>(T /*element*/) { return detail::first_too_large<T>(values); });
   }
 
   /// Throws `usage_error` if there is such a value.
   void require_in_range(tensor_id tensor, std::span<const float> values) const {
-    if (const float* large = first_too_large(values)) {
-      fail_too_large(concat("tensor '", model_.tensor(tensor).name, "'"), *large,
+    if (const float* large = first_too_large(tensor, values)) {
+      fail_too_large(concat("tensor '", places_.model.tensor(tensor).name, "'"), *large,
                      format_name(trained.type()));
     }
   }
@@ -78,8 +84,8 @@ class weight_arrays {
   /// values is out of range, it sets none.
   void write(piece target, std::span<const float> values) const {
     require_in_range(target.tensor, values);
-    if (model_.tensor(target.tensor).frozen) {
-      frozen.write(target, values);
+    if (places_.model.tensor(target.tensor).frozen) {
+      of(target.tensor).write(target, values);
     } else if (master && is_remainder(*master)) {
       in_split_parts(target, values, [&](piece part, auto weights, std::span<const float> some) {
         weights.write(some);
@@ -109,6 +115,7 @@ class weight_arrays {
 
   shard_array trained;
   shard_array frozen;
+  shard_array frozen_fp32;
   /// The master weights or remainders, and the host's copy of the working weights. Both are sharded
   /// and offloaded as the states are.
   std::optional<shard_array> master;
@@ -136,7 +143,7 @@ class weight_arrays {
                                                    : with(std::vector<std::int16_t>{});
   }
 
-  const layout& model_;
+  const placement& places_;
 };
 
 }  // namespace shardstep::detail

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -104,7 +106,7 @@ class weight_store {
   /// Fills the buffer of a lease whose last handle is going with NaN.
   void poison(const lease& released) const {
     if (const std::optional<std::size_t> buffer = prefetcher_.held_by(released)) {
-      for (const segment kind : {segment::trained, segment::frozen}) {
+      for (const segment kind : all_segments) {
         queue->poison(in_buffer(*buffer, released.unit, kind));
       }
     }
@@ -147,6 +149,7 @@ class weight_store {
   /// Collective. Sets a piece to values that every rank has.
   void write(piece target, std::span<const float> values) {
     prepare_to_write();
+    frozen_digests.erase(target.tensor);
     arrays.write(target, values);
     finish_writing();
   }
@@ -155,11 +158,13 @@ class weight_store {
   /// ranks that keep copies of them. If it throws, the weights have no values.
   void overwrite(function_ref<void()> write_own_slices) {
     initialized_ = false;
+    frozen_digests.clear();
     prepare_to_write();
     write_own_slices();
     const index_range buckets{0, places_.buckets()};
     arrays.for_each_copy([&](const shard_array& array) { exchange_->replicate(array, buckets); });
     exchange_->replicate(arrays.frozen, buckets);
+    exchange_->replicate(arrays.frozen_fp32, buckets);
     queue.await();
     finish_writing();
   }
@@ -168,7 +173,7 @@ class weight_store {
   void copy_first_replica() {
     prepare_to_write();
     for (const tensor_id tensor : places_.model.tensors()) {
-      exchange_->replicate(arrays.of(places_.segment_of(tensor)), tensor);
+      exchange_->replicate(arrays.of(tensor), tensor);
     }
   }
 
@@ -231,7 +236,7 @@ class weight_store {
               const auto bad =
                   std::ranges::find_if(values, [](float x) { return !is_finite_float(x); });
               if (const float* found =
-                      bad != values.end() ? &*bad : arrays.first_too_large(values)) {
+                      bad != values.end() ? &*bad : arrays.first_too_large(tensor, values)) {
                 mine = {index_of(tensor), *found};
               }
             }
@@ -251,6 +256,8 @@ class weight_store {
 
   checked_queue queue;
   weight_arrays arrays;
+  /// What saves have worked out from this rank's slices of frozen tensors. A write removes its own.
+  std::map<tensor_id, std::uint64_t> frozen_digests;
 
  private:
   /// An upload waits for nothing but its buffer's event. This puts all later ones after the compute
@@ -270,19 +277,19 @@ class weight_store {
   void finish_writing() {
     // A step syncs the files that it writes. It never writes frozen weights, so sync those here.
     arrays.frozen.sync();
+    arrays.frozen_fp32.sync();
     exchange_->await_writers();
     initialized_ = true;
     arrays.is_provisional = false;
   }
 
-  /// A gather buffer holds a unit's trained segment, and then its frozen one.
+  /// A gather buffer holds a unit's segments one after another.
   [[nodiscard]] std::span<std::byte> in_buffer(std::size_t buffer, unit_id unit,
                                                segment kind) const {
-    const std::size_t skipped =
-        kind == segment::frozen ? places_.extent(segment::trained, unit).size() : 0;
-    return any_span{arrays.trained.type(), gather_buffers_.span()}
-        .subspan(prefetcher_.offset(buffer) + skipped, places_.extent(kind, unit).size())
-        .bytes;
+    const std::size_t skipped = prefetcher_.offset(buffer) + places_.gathered_before(kind, unit);
+    return gather_buffers_.span().subspan(
+        arrays.trained.width().bytes_for(skipped),
+        arrays.of(kind).width().bytes_for(places_.extent(kind, unit).size()));
   }
 
   void fetch(unit_id unit, std::size_t buffer) const {
@@ -292,7 +299,7 @@ class weight_store {
       copy_from_arrays(unit, buffer);
       return;
     }
-    for (const segment kind : {segment::trained, segment::frozen}) {
+    for (const segment kind : all_segments) {
       const std::span<std::byte> whole = in_buffer(buffer, unit, kind);
       if (arrays.of(kind).offloaded() && !whole.empty()) {
         arrays.of(kind).load_slice(bucket, whole, buffer);
@@ -305,7 +312,7 @@ class weight_store {
   /// With `poison_released`, even a unit that could be read where it is gets a buffer.
   void copy_from_arrays(unit_id unit, std::size_t buffer) const {
     for (const tensor_id tensor : places_.model.unit(unit).tensors) {
-      const shard_array& array = arrays.of(places_.segment_of(tensor));
+      const shard_array& array = arrays.of(tensor);
       const std::size_t size = places_.model.tensor(tensor).size();
       const any_span to =
           any_span{array.type(), in_buffer(buffer, unit, places_.segment_of(tensor))}.subspan(
