@@ -12,6 +12,11 @@ shardstep_add_test(io_test
           settings_test.cpp two_hosts_test.cpp weights_test.cpp
   LIBRARIES ${cases} shardstep_test_on_threads)
 
+shardstep_add_test(finetuning_test
+  SOURCES background_test.cpp changes_test.cpp frozen_test.cpp subsets_test.cpp
+  LIBRARIES shardstep_test_io shardstep_test_disk)
+target_compile_definitions(finetuning_test PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+
 add_executable(dying_job dying_job.cpp)
 target_link_libraries(dying_job PRIVATE shardstep_test_io shardstep_warnings)
 target_link_options(dying_job

@@ -24,6 +24,10 @@ std::string save(savable& optimizer, const std::string& folder, std::size_t keep
   return ss::save_checkpoint(optimizer, folder, {keep, extra});
 }
 
+void save_in_background(savable& optimizer, const std::string& folder) {
+  ss::save_checkpoint(optimizer, folder, {.keep = 1, .background = true});
+}
+
 loaded load(savable& optimizer, const std::string& path) {
   return plain(ss::load_checkpoint(optimizer, path));
 }

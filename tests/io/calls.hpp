@@ -32,6 +32,8 @@ struct matched {
 
 std::string save(savable& optimizer, const std::string& folder, std::size_t keep = 0,
                  const metadata& extra = {});
+/// With one checkpoint kept.
+void save_in_background(savable& optimizer, const std::string& folder);
 loaded load(savable& optimizer, const std::string& path);
 std::optional<loaded> load_latest(savable& optimizer, const std::string& folder);
 matched load_weights(savable& optimizer, const std::string& path, const renamer& rename = {},

@@ -117,6 +117,24 @@ TEST_CASE("saved on 4 ranks, every rule loads on 1, 3 and 5, at another stage an
   }
 }
 
+TEST_CASE("saves in the background become checkpoints with no further call, or with the next") {
+  const shared_folder folder;
+  const job run = job_at(3, 3);
+  in_job(run, [&](trainer& self, ss::communicator_ref /*ranks*/) {
+    for (int i = 0; i < 3; ++i) {
+      self.iterate();
+      save_in_background(*self.held, folder.path);
+    }
+    return std::string{};
+  });
+  const outcome expected = train(run);
+  CHECK(in_job(run, [&](trainer& self, ss::communicator_ref /*ranks*/) {
+          load(*self.held, folder.path + "/checkpoint-000003-step-3");
+          return state_difference(self.snapshot(), expected);
+        }) == none);
+  CHECK(folder.tree().find("checkpoint-000002") == std::string::npos);
+}
+
 TEST_CASE("17 steps, a new optimizer and 23 more have the bits, scale and rate of 40 steps") {
   job run = job_at(3, 2, ss::precision_id::mixed_fp16);
   run.micro_batches.assign(40, 1);

@@ -1,15 +1,18 @@
-// dying_job threads|mpi FOLDER RANK CALL: two ranks save twice, keeping one checkpoint. RANK's
-// process prints each call of the second save that changes the disk, and is killed before the
-// CALL-th.
+// dying_job threads|mpi|background|exit FOLDER RANK CALL: two ranks save twice, keeping one
+// checkpoint. RANK's process prints each call of the second save that changes the disk, and is
+// killed before the CALL-th. With `background` or `exit` that save is in the background, and the
+// program returns or calls exit without finishing it.
 
 #include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <string>
 #include <vector>
 
 #include <sys/types.h>
+#include <unistd.h>
 
 #include "io/calls.hpp"
 #include "zero/trainer.hpp"
@@ -61,6 +64,7 @@ ssize_t wrapped_pwrite(int file, const void* from, size_t bytes, off_t offset) {
 // A killed process loses nothing for want of a sync, so only the order of these is of interest.
 int wrapped_fsync(int file) {
   note("sync", path_of(file));
+  usleep(armed ? 1000 : 0);  // So that a program which did not wait would end first.
   return 0;
 }
 
@@ -95,7 +99,15 @@ int main(int argc, char** argv) {
       calls_left = std::stoi(words.at(4));
       armed = true;
     }
-    test::save(*self.held, words.at(2), 1);
+    if (words.at(1) == "threads" || words.at(1) == "mpi") {
+      test::save(*self.held, words.at(2), 1);
+      return;
+    }
+    test::save_in_background(*self.held, words.at(2));
+    if (words.at(1) == "exit") {
+      ranks.rank() == 0 ? std::exit(0)
+                        : static_cast<void>(pause());  // NOLINT(concurrency-mt-unsafe)
+    }
   };
 #ifdef SHARDSTEP_TEST_MPI
   if (words.at(1) == "mpi") {

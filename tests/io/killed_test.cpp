@@ -68,6 +68,23 @@ TEST_CASE("thread ranks that are killed at any write leave a checkpoint, and lef
   CHECK(steps.count(2) == 11);
 }
 
+TEST_CASE("so do they in a save in the background, for which the end of the program waits") {
+  std::int64_t step = 0;
+  int call = 0;
+  for (bool finished = false; !finished;) {
+    REQUIRE(++call < 100);
+    const dying_job job(DYING_JOB " background", 0, call);
+    step = check_aftermath(job);
+    finished = job.finished;
+  }
+  CHECK(call > 28);
+  CHECK(step == 2);
+
+  const dying_job exited(DYING_JOB " exit", 0, 0);
+  CHECK(exited.finished);
+  CHECK(check_aftermath(exited) == 2);
+}
+
 TEST_CASE("an MPI process that is killed in a save leaves a checkpoint, and leftovers go") {
   if (std::string_view{MPI_LOCAL}.empty()) {
     WARN("skipped: killing MPI processes, for want of mpirun");

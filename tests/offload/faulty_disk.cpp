@@ -1,6 +1,7 @@
 #include "offload/faulty_disk.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <mutex>
@@ -28,6 +29,8 @@ struct disk_state {
   std::size_t transfers = 0;
   std::size_t misaligned = 0;
 } the_disk;
+
+std::atomic<int> stalls = 0;
 
 int failure(int code) {
   errno = code;
@@ -69,6 +72,11 @@ ssize_t wrapped_pread(int file, void* to, size_t bytes, off_t offset) {
 }
 
 ssize_t wrapped_pwrite(int file, const void* from, size_t bytes, off_t offset) {
+  while (stalls > 0 &&
+         std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(file)).extension() ==
+             ".safetensors") {
+    usleep(200);
+  }
   const ssize_t allowed = admit(file, from, bytes, offset, true);
   return allowed < 0 ? allowed : real_pwrite(file, from, static_cast<size_t>(allowed), offset);
 }
@@ -110,6 +118,9 @@ std::size_t faulty_disk::misaligned_transfers() {
   const std::scoped_lock lock(the_disk.mutex);
   return the_disk.misaligned;
 }
+
+stalled_disk::stalled_disk() { ++stalls; }
+stalled_disk::~stalled_disk() { --stalls; }
 
 std::vector<int> descriptors_in(const std::string& folder) {
   const std::string prefix = std::filesystem::canonical(folder).string() + "/";

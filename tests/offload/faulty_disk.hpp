@@ -42,6 +42,15 @@ class faulty_disk {
   static std::size_t misaligned_transfers();
 };
 
+/// For as long as it lives, writes to a checkpoint's parts wait.
+class stalled_disk {
+ public:
+  stalled_disk();
+  stalled_disk(const stalled_disk&) = delete;
+  stalled_disk& operator=(const stalled_disk&) = delete;
+  ~stalled_disk();
+};
+
 /// This process's descriptors of files in `folder`.
 std::vector<int> descriptors_in(const std::string& folder);
 

@@ -74,6 +74,17 @@ class adapter final : public optimizer {
                   std::span<float> values) override {
     real_.read_state(state, tensor, first, values);
   }
+  void write_state(std::size_t state, ss::tensor_id tensor, std::size_t first,
+                   std::span<const float> values) override {
+    real_.write_state(state, tensor, first, values);
+  }
+  void set_step_count(std::int64_t steps) override { real_.set_step_count(steps); }
+  void set_steps_of(ss::tensor_id tensor, std::int64_t steps) override {
+    real_.set_steps_of(tensor, steps);
+  }
+  [[nodiscard]] std::int64_t steps_of(ss::tensor_id tensor) const override {
+    return real_.steps_of(tensor);
+  }
   void set_lr(double lr) override { real_.set_lr(lr); }
   [[nodiscard]] double lr() const override { return real_.lr(); }
   [[nodiscard]] double loss_scale() const override { return real_.loss_scale(); }

@@ -69,6 +69,11 @@ class optimizer : public savable {
   virtual void write(ss::tensor_id tensor, std::size_t first, std::span<const float> values) = 0;
   virtual void read_state(std::size_t state, ss::tensor_id tensor, std::size_t first,
                           std::span<float> values) = 0;
+  virtual void write_state(std::size_t state, ss::tensor_id tensor, std::size_t first,
+                           std::span<const float> values) = 0;
+  virtual void set_step_count(std::int64_t steps) = 0;
+  virtual void set_steps_of(ss::tensor_id tensor, std::int64_t steps) = 0;
+  [[nodiscard]] virtual std::int64_t steps_of(ss::tensor_id tensor) const = 0;
   virtual void set_lr(double lr) = 0;
   [[nodiscard]] virtual double lr() const = 0;
   [[nodiscard]] virtual double loss_scale() const = 0;
