@@ -135,10 +135,14 @@ void load_model(sharded_gpt& model, const settings& run) {
 void save(ss::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
           const corpus& data, std::uint64_t done) {
   const double rate = next_rate(run, chosen, done, optimizer.step_count());
-  ss::save_options options{.keep = run.keep, .metadata = circumstances_of(run, data, rate)};
+  ss::save_options options{.keep = run.keep,
+                           .metadata = circumstances_of(run, data, rate),
+                           .background = run.save_in_background};
   options.metadata[done_key] = std::to_string(done);
   ss::save_checkpoint(optimizer, run.save, options);
 }
+
+void finish_saving(ss::any_optimizer<>& optimizer) { ss::finish_saving(optimizer); }
 
 std::uint64_t resume(ss::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
                      const corpus& data, std::ostream& out) {

@@ -23,6 +23,9 @@ void load_model(sharded_gpt& model, const settings& run);
 void save(shardstep::any_optimizer<>& optimizer, const settings& run, const recipe& chosen,
           const corpus& data, std::uint64_t done);
 
+/// Waits for a save that is in the background, and throws if it failed.
+void finish_saving(shardstep::any_optimizer<>& optimizer);
+
 /// Returns the `done` of the latest good checkpoint, or 0 if there is no checkpoint yet.
 std::uint64_t resume(shardstep::any_optimizer<>& optimizer, const settings& run,
                      const recipe& chosen, const corpus& data, std::ostream& out);

@@ -57,6 +57,8 @@ std::vector<cli::flag> flags_of(settings& run) {
       {"--save", cli::folder_name(run.save), "save a checkpoint there at the end, or when stopped"},
       {"--save-every", cli::whole_number(run.save_every, 0, 1'000'000'000),
        "also save after every so many steps"},
+      {"--save-in-background", cli::present(run.save_in_background),
+       "write each checkpoint during the next step's passes"},
       {"--keep", cli::whole_number(run.keep, 0, 1'000'000), "checkpoints to keep; 0 keeps all"},
       {"--resume", cli::folder_name(run.resume), "go on from the latest checkpoint there, if any"},
       {"--export", cli::file_name(run.export_file),
@@ -86,8 +88,10 @@ settings parse_settings(std::span<const std::string_view> arguments) {
   if (run.offload != "none" && run.zero == 0) {
     throw cli::flag_error("--offload " + run.offload + " needs --zero 1, 2 or 3, not 0");
   }
-  if (run.save_every != 0 && run.save.empty()) {
-    throw cli::flag_error("--save-every needs a folder; add --save DIR");
+  if ((run.save_every != 0 || run.save_in_background) && run.save.empty()) {
+    throw cli::flag_error(
+        std::string{run.save_every != 0 ? "--save-every" : "--save-in-background"} +
+        " needs a folder; add --save DIR");
   }
   return run;
 }

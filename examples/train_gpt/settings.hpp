@@ -43,6 +43,7 @@ struct settings {
   std::optional<std::size_t> memory_budget;
   std::string save;              ///< Empty for no checkpoints.
   std::uint64_t save_every = 0;  ///< 0 for only the last.
+  bool save_in_background = false;
   std::size_t keep = 3;
   std::string resume;       ///< Empty to start afresh.
   std::string export_file;  ///< Empty for none.

@@ -194,6 +194,9 @@ std::uint64_t train_steps(std::uint64_t done, const settings& run, const recipe&
       }
     }
   }
+  if (run.save_in_background) {
+    finish_saving(model.optimizer());
+  }
   return done;
 }
 

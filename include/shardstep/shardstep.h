@@ -146,6 +146,8 @@ typedef struct shardstep_tensor_spec {
   size_t dimensions;
   /// A frozen tensor has no gradient, master copy or state.
   bool frozen;
+  /// A frozen tensor that has this is an array of float in every precision.
+  bool keep_fp32;
   /// For Muon: whether a matrix is [inputs, outputs], and the outputs of each that is fused in it.
   bool inputs_first;
   const size_t* splits;
@@ -324,7 +326,7 @@ typedef struct shardstep_options {
   /// The decay of a moving average of the weights, or SHARDSTEP_NO_EMA.
   double ema_decay;
   uint64_t rounding_seed;
-  bool skip_unused, overlap, share_memory, reduce_at_step, poison_released;
+  bool skip_unused, overlap, share_memory, reduce_at_step, poison_released, snapshot_buffer;
   int max_micro_batches, max_gathered_units, max_open_gradients, replicas, reduction, group_size;
   size_t reduce_buffer_bytes, prefetch_bytes;
   size_t largest_resident_unit, resident_total, update_wave;
@@ -466,7 +468,7 @@ shardstep_status shardstep_optimizer_step(shardstep_optimizer* optimizer,
 shardstep_status shardstep_swap_in_ema(shardstep_optimizer* optimizer);
 shardstep_status shardstep_swap_out_ema(shardstep_optimizer* optimizer);
 
-/// Collective. These get and set `count` of a tensor's weights in full precision, and get one of
+/// Collective. These get and set `count` of a tensor's weights in full precision, and one of
 /// its states, from index `first` on.
 shardstep_status shardstep_read(shardstep_optimizer* optimizer, size_t tensor, size_t first,
                                 float* values, size_t count);
@@ -474,6 +476,8 @@ shardstep_status shardstep_write(shardstep_optimizer* optimizer, size_t tensor, 
                                  const float* values, size_t count);
 shardstep_status shardstep_read_state(shardstep_optimizer* optimizer, size_t state, size_t tensor,
                                       size_t first, float* values, size_t count);
+shardstep_status shardstep_write_state(shardstep_optimizer* optimizer, size_t state, size_t tensor,
+                                       size_t first, const float* values, size_t count);
 
 /// Sets the first group's rate. The others keep the ratios to it that they were created with. Every
 /// rank sets the same rates and rules.
@@ -493,6 +497,11 @@ shardstep_status shardstep_step_count(const shardstep_optimizer* optimizer, int6
 shardstep_status shardstep_steps_of(const shardstep_optimizer* optimizer, size_t tensor,
                                     int64_t* steps);
 
+/// Collective. The first sets those counts for all tensors. The second then gives one tensor fewer.
+shardstep_status shardstep_set_step_count(shardstep_optimizer* optimizer, int64_t steps);
+shardstep_status shardstep_set_steps_of(shardstep_optimizer* optimizer, size_t tensor,
+                                        int64_t steps);
+
 /// What this rank holds.
 shardstep_status shardstep_memory(const shardstep_optimizer* optimizer, shardstep_plan* plan);
 
@@ -511,6 +520,10 @@ typedef struct shardstep_save_options {
   size_t keep;
   const shardstep_entry* metadata;
   size_t metadata_count;
+  /// Not 0: frozen tensors go in a folder beside the checkpoints, which is written once.
+  int frozen_once;
+  /// Not 0: the call returns at once, and another thread writes.
+  int background;
 } shardstep_save_options;
 
 /// Adds a checkpoint to `folder`, which every rank must see, and gives its path. After a failure
@@ -518,6 +531,10 @@ typedef struct shardstep_save_options {
 shardstep_status shardstep_save_checkpoint(shardstep_optimizer* optimizer, const char* folder,
                                            const shardstep_save_options* options,
                                            const char** path);
+
+/// Waits for the save that is in the background, if there is one, and gives its status on every
+/// rank. The next save begins with this.
+shardstep_status shardstep_finish_saving(shardstep_optimizer* optimizer);
 
 typedef struct shardstep_checkpoint {
   const char* path;
@@ -545,12 +562,22 @@ shardstep_status shardstep_load_latest_checkpoint(shardstep_optimizer* optimizer
 /// NULL makes the call fail. Where the function itself is NULL, the names are the same.
 typedef const char* (*shardstep_rename)(void* user, const char* name);
 
+/// Chooses tensors by their names in the layout.
+typedef bool (*shardstep_filter)(void* user, const char* name);
+
 typedef struct shardstep_weights_options {
   size_t struct_size;
   /// For a load: tensors that the file lacks keep their values.
   bool allow_missing;
   shardstep_rename name_in_file;
   void* user;
+  /// For a load: the only tensors that may be missing, and those that may have more rows than the
+  /// file's. Either may be NULL.
+  shardstep_filter may_be_missing, may_gain_rows;
+  /// For an export: the tensors to write, or NULL for all, and the size above which it is split
+  /// into files with an index, or 0.
+  shardstep_filter include;
+  size_t max_file_bytes;
 } shardstep_weights_options;
 
 /// Tensors of the layout that the file lacks, and tensors of the file that the layout lacks.
@@ -566,7 +593,7 @@ shardstep_status shardstep_load_weights(shardstep_optimizer* optimizer, const ch
                                         const shardstep_weights_options* options,
                                         const shardstep_loaded_weights** loaded);
 
-/// Writes the full-precision weights, rounded to `element`, as one safetensors file.
+/// Writes the full-precision weights, rounded to `element`, in safetensors format.
 shardstep_status shardstep_export_weights(shardstep_optimizer* optimizer, const char* file,
                                           shardstep_element element,
                                           const shardstep_weights_options* options);

@@ -54,6 +54,10 @@ shardstep_status shardstep_save_checkpoint(shardstep_optimizer* optimizer, const
   });
 }
 
+shardstep_status shardstep_finish_saving(shardstep_optimizer* optimizer) {
+  return guarded([&] { finish_saving_from(engine_in(optimizer)); });
+}
+
 shardstep_status shardstep_load_checkpoint(shardstep_optimizer* optimizer, const char* path,
                                            const shardstep_checkpoint** loaded) {
   return guarded([&] {
@@ -76,7 +80,7 @@ shardstep_status shardstep_load_weights(shardstep_optimizer* optimizer, const ch
                                         const shardstep_loaded_weights** loaded) {
   return guarded([&] {
     loaded_weights found = load_weights_into(engine_in(optimizer), non_null("the path", path),
-                                             weights_options_from(options));
+                                             weights_options_from(options).to_load);
     give(loaded, keep_weights(optimizer->kept, std::move(found)));
   });
 }
@@ -86,7 +90,7 @@ shardstep_status shardstep_export_weights(shardstep_optimizer* optimizer, const 
                                           const shardstep_weights_options* options) {
   return guarded([&] {
     export_from(engine_in(optimizer), non_null("the file", file), format_from("element", element),
-                {weights_options_from(options).name_in_file});
+                weights_options_from(options).to_export);
   });
 }
 }

@@ -239,6 +239,14 @@ shardstep_status shardstep_read_state(shardstep_optimizer* optimizer, size_t sta
   });
 }
 
+shardstep_status shardstep_write_state(shardstep_optimizer* optimizer, size_t state, size_t tensor,
+                                       size_t first, const float* values, size_t count) {
+  return guarded([&] {
+    engine_in(optimizer).write_state(state, tensor_id{tensor}, first,
+                                     array_of<const float>("values", values, count));
+  });
+}
+
 shardstep_status shardstep_set_lr(shardstep_optimizer* optimizer, double lr) {
   return guarded([&] { engine_in(optimizer).rules().set_lr(lr); });
 }
@@ -273,6 +281,15 @@ shardstep_status shardstep_steps_of(const shardstep_optimizer* optimizer, size_t
                                     int64_t* steps) {
   return guarded(
       [&] { *non_null("steps", steps) = engine_in(optimizer).step_count(tensor_id{tensor}); });
+}
+
+shardstep_status shardstep_set_step_count(shardstep_optimizer* optimizer, int64_t steps) {
+  return guarded([&] { engine_in(optimizer).set_step_count(steps); });
+}
+
+shardstep_status shardstep_set_steps_of(shardstep_optimizer* optimizer, size_t tensor,
+                                        int64_t steps) {
+  return guarded([&] { engine_in(optimizer).set_step_count(tensor_id{tensor}, steps); });
 }
 
 shardstep_status shardstep_memory(const shardstep_optimizer* optimizer, shardstep_plan* plan) {

@@ -50,7 +50,7 @@ struct from_c {
     } else if constexpr (std::is_enum_v<Cpp>) {
       value = constant_of<Cpp>(name, field, count_of(value));
     } else {
-      value = field;
+      value = static_cast<Cpp>(field);
     }
   }
   template <class C>
@@ -96,6 +96,7 @@ void pair_fields(shardstep_tensor_spec& c, tensor_spec& cpp, auto pair) {
   SHARDSTEP_DETAIL_PAIR(lr_factor);
   SHARDSTEP_DETAIL_PAIR(decay_factor);
   SHARDSTEP_DETAIL_PAIR(frozen);
+  SHARDSTEP_DETAIL_PAIR(keep_fp32);
   SHARDSTEP_DETAIL_PAIR(group);
   SHARDSTEP_DETAIL_PAIR_IN(matrix, inputs_first);
 }
@@ -124,6 +125,8 @@ void pair_fields(shardstep_step_options& c, step_options& cpp, auto pair) {
 
 void pair_fields(shardstep_save_options& c, save_options& cpp, auto pair) {
   SHARDSTEP_DETAIL_PAIR(keep);
+  SHARDSTEP_DETAIL_PAIR(frozen_once);
+  SHARDSTEP_DETAIL_PAIR(background);
 }
 
 void pair_fields(shardstep_weights_options& c, load_weights_options& cpp, auto pair) {
@@ -147,6 +150,7 @@ void pair_fields(shardstep_options& c, zero_options& cpp, auto pair) {
   SHARDSTEP_DETAIL_PAIR(skip_unused);
   SHARDSTEP_DETAIL_PAIR(ema_decay);
   SHARDSTEP_DETAIL_PAIR(poison_released);
+  SHARDSTEP_DETAIL_PAIR(snapshot_buffer);
   SHARDSTEP_DETAIL_PAIR_IN(buckets, largest_resident_unit);
   SHARDSTEP_DETAIL_PAIR_IN(buckets, resident_total);
   SHARDSTEP_DETAIL_PAIR_IN(buckets, update_wave);
@@ -374,7 +378,7 @@ save_options save_options_from(const shardstep_save_options* options) {
   return cpp;
 }
 
-load_weights_options weights_options_from(const shardstep_weights_options* options) {
+weights_options weights_options_from(const shardstep_weights_options* options) {
   load_weights_options cpp;
   const shardstep_weights_options given = options != nullptr
                                               ? read_struct("the weights options", options, cpp)
@@ -388,7 +392,15 @@ load_weights_options weights_options_from(const shardstep_weights_options* optio
       return std::string{renamed};
     };
   }
-  return cpp;
+  const auto filter_from = [&](shardstep_filter chooses) -> tensor_filter {
+    if (chooses == nullptr) {
+      return {};
+    }
+    return [=](const tensor_spec& tensor) { return chooses(given.user, tensor.name.c_str()); };
+  };
+  cpp.may_be_missing = filter_from(given.may_be_missing);
+  cpp.may_gain_rows = filter_from(given.may_gain_rows);
+  return {cpp, {cpp.name_in_file, filter_from(given.include), given.max_file_bytes}};
 }
 
 void write_plan(const memory_plan& plan, shardstep_plan* result) {

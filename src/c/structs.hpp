@@ -32,6 +32,12 @@ struct job_options {
   const shardstep_device* device;
 };
 
+/// C has one struct for both.
+struct weights_options {
+  load_weights_options to_load;
+  export_options to_export;
+};
+
 precision_id precision_from(shardstep_precision precision);
 format format_from(std::string_view name, shardstep_element element);
 any_kind row_rule_from(const shardstep_rule* rule);
@@ -48,7 +54,7 @@ caller_buffers buffers_from(std::span<const shardstep_buffers> buffers, precisio
 job_options options_from(const shardstep_options* options, precision_id precision);
 step_options step_options_from(const shardstep_step_options* options);
 save_options save_options_from(const shardstep_save_options* options);
-load_weights_options weights_options_from(const shardstep_weights_options* options);
+weights_options weights_options_from(const shardstep_weights_options* options);
 
 void write_plan(const memory_plan& plan, shardstep_plan* result);
 

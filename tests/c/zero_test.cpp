@@ -283,18 +283,21 @@ TEST_CASE("a checkpoint resumes on other ranks, in C and in C++") {
   on_threads(2, [&](shardstep_ranks* mine) {
     trainer run(sharded(3), mine);
     const shardstep_entry position{"position", "12"};
-    const shardstep_save_options saving{sizeof saving, 1, &position, 1};
+    const shardstep_save_options saving{sizeof saving, 1, &position, 1, 1, 1};
     const char* made = nullptr;
     for (int step = 1; step <= 2; ++step) {
       run.train(step);
       ok(shardstep_save_checkpoint(run.get(), where, &saving, &made));
     }
+    ok(shardstep_finish_saving(run.get()));
     if (const record all = run.tensors(); shardstep_rank(mine) == 0) {
       saved = all;
       path = made;
     }
   });
   CHECK(ss::list_checkpoints(where) == std::vector<std::filesystem::path>{path});
+  CHECK(std::distance(std::filesystem::directory_iterator(where), {}) ==
+        2);  // With the frozen one.
 
   ok(shardstep_load_latest_checkpoint(resumed.get(), where, &loaded));
   REQUIRE(loaded != nullptr);
@@ -330,7 +333,9 @@ TEST_CASE("weights are exported and loaded, rounded and renamed") {
     return name == std::string{"gain"} ? static_cast<std::string*>(user)->c_str() : name;
   };
   std::string other_name = "scale";
-  const shardstep_weights_options renaming{sizeof renaming, false, rename, &other_name};
+  shardstep_weights_options renaming = shardstep_default_weights_options();
+  renaming.name_in_file = rename;
+  renaming.user = &other_name;
   shardstep_weights_options lenient = shardstep_default_weights_options();
   lenient.allow_missing = true;
   ok(shardstep_export_weights(source.get(), file.c_str(), SHARDSTEP_FP16, &renaming));
@@ -348,6 +353,38 @@ TEST_CASE("weights are exported and loaded, rounded and renamed") {
   CHECK(loaded->unused[0] == other_name);
   ok(shardstep_load_weights(target.get(), file.c_str(), &renaming, nullptr));
   CHECK(weights_of(target.get(), 4) == rounded);
+
+  shardstep_weights_options partial = shardstep_default_weights_options();
+  partial.include = [](void* /*user*/, const char* name) { return name != std::string{"gain"}; };
+  partial.max_file_bytes = 1;
+  ok(shardstep_export_weights(source.get(), file.c_str(), SHARDSTEP_FLOAT, &partial));
+  CHECK(std::filesystem::exists(file + ".index.json"));
+  partial.may_be_missing = partial.include;
+  CHECK_THAT(
+      refusal(shardstep_load_weights(target.get(), folder.path().c_str(), &partial, nullptr)),
+      contains("'gain' is only here"));
+  partial.may_be_missing = [](void* /*user*/, const char* name) {
+    return name == std::string{"gain"};
+  };
+  ok(shardstep_load_weights(target.get(), folder.path().c_str(), &partial, nullptr));
+  CHECK(weights_of(target.get(), 1) == weights_of(source.get(), 1));
+}
+
+TEST_CASE("states and step counts are set") {
+  const auto ranks = one_rank();
+  const trainer run({}, ranks.get());
+  const std::vector<float> written{1, 2, 3};
+  std::vector<float> read(3);
+  ok(shardstep_write_state(run.get(), 1, 1, 5, written.data(), 3));
+  ok(shardstep_read_state(run.get(), 1, 1, 5, read.data(), 3));
+  CHECK(read == written);
+  ok(shardstep_set_step_count(run.get(), 9));
+  ok(shardstep_set_steps_of(run.get(), 1, 4));
+  std::int64_t steps = 0;
+  ok(shardstep_step_count(run.get(), &steps));
+  CHECK(steps == 9);
+  ok(shardstep_steps_of(run.get(), 1, &steps));
+  CHECK(steps == 4);
 }
 
 #if defined(SHARDSTEP_C_MPI)

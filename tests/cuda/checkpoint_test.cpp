@@ -10,7 +10,7 @@
 namespace test::gpu {
 namespace {
 
-void check_checkpoints(const job& run) {
+void check_checkpoints(const job& run, bool in_background = false) {
   CAPTURE(name_of(run), run.how.options.offload.states, run.how.options.offload.weights);
   const scratch_folder from_cpu;
   const scratch_folder from_gpu;
@@ -21,7 +21,8 @@ void check_checkpoints(const job& run) {
   });
   const auto detour = [&](trainer& self) {
     self.iterate();
-    save(*self.operator->(), from_gpu.path(), 1);
+    in_background ? save_in_background(*self.operator->(), from_gpu.path())
+                  : static_cast<void>(save(*self.operator->(), from_gpu.path(), 1));
     self.forward();
     self.backward();
     self->step({});
@@ -45,6 +46,15 @@ TEST_CASE("checkpoints pass between the GPU and the CPU, with any offload") {
   check_checkpoints(job_at(2, 2, offload::states, ss::precision_id::fp32));
   check_checkpoints(job_at(3, 2, offload::none, ss::precision_id::compact));
   check_checkpoints(job_at(1, 2, offload::states, ss::precision_id::compact));
+}
+
+TEST_CASE("a GPU's save in the background has the same bytes, with a snapshot or without") {
+  for (const offload where : {offload::none, offload::states}) {
+    job run = job_at(3, 2, where, ss::precision_id::split);
+    check_checkpoints(run, true);
+    run.how.options.snapshot_buffer = true;
+    check_checkpoints(run, true);
+  }
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ TEST_CASE("a run that is killed again and again ends as an unbroken one", "[trai
   std::mt19937 random(7);
   int killed = 0;
   for (int lines = 0; lines < 130; lines += 9) {
-    const std::string stage = "--zero " + std::to_string(random() % 4);
+    const std::string stage =
+        "--zero " + std::to_string(random() % 4) + (lines % 2 == 0 ? " --save-in-background" : "");
     const outcome end = here.interrupt(saving + stage + " --data text.txt --log log.jsonl", SIGKILL,
                                        "log.jsonl", lines, microseconds{random() % 8000});
     CAPTURE(lines, end.errors);
@@ -48,7 +49,7 @@ TEST_CASE("a run that is killed again and again ends as an unbroken one", "[trai
     killed += end.status == -SIGKILL ? 1 : 0;
   }
   CHECK(killed > 0);
-  const training_run resumed = here.train(saving);
+  const training_run resumed = here.train(saving + "--save-in-background");
   CHECK(contains(resumed.output, "resume     after step "));
   check_same_run(resumed, unbroken);
   CHECK(entries_in(here.path() / "saves") == 2);
