@@ -55,6 +55,9 @@ target_compile_options(precision_benchmark PRIVATE -O1)  # The time goes into ke
 
 add_executable(checkpoint_benchmark checkpoint/main.cpp)
 target_link_libraries(checkpoint_benchmark PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
+add_executable(background_benchmark checkpoint/background.cpp)
+target_link_libraries(background_benchmark PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
+target_compile_options(background_benchmark PRIVATE -O1)  # The time goes into the library.
 
 if(TARGET shardstep::mpi)
   add_executable(zero_benchmark zero/iteration.cpp)

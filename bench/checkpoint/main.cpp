@@ -15,7 +15,6 @@
 #include <span>
 #include <string>
 #include <system_error>
-#include <utility>
 #include <vector>
 
 #include <fcntl.h>
@@ -30,6 +29,7 @@
 #include "../equal_units.hpp"
 #include "../process_memory.hpp"
 #include "../timing.hpp"
+#include "trained_model.hpp"
 
 namespace {
 
@@ -37,7 +37,6 @@ namespace fs = std::filesystem;
 namespace ss = shardstep;
 using bench::seconds_for;
 using bench::status_mib;
-using optimizer = ss::sharded_optimizer<ss::adamw, ss::precision::mixed_bf16, ss::zero<3>>;
 
 constexpr std::size_t mebi = std::size_t{1} << 20U;
 constexpr std::size_t unit_size = 4 * mebi;
@@ -87,19 +86,8 @@ struct timings {
 
 timings measure_rank(ss::communicator_ref ranks, const fs::path& folder, std::size_t units) {
   const ss::layout layout = bench::equal_units(units, unit_size);
-  optimizer model(layout, {}, ranks);
-  model.initialize([](ss::tensor_id /*tensor*/, std::size_t first, std::span<float> values) {
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      values[i] = 1.0F / static_cast<float>(first + i + 1);
-    }
-  });
-  for (const ss::unit_id unit : layout.units()) {  // States of zeros might be cheap to store.
-    const auto weights = model.gather(unit);
-    auto gradients = model.gradients(unit);
-    std::ranges::copy(weights[0], gradients[0].begin());
-    model.reduce(std::move(gradients));
-  }
-  model.step();
+  bench::saved_optimizer model(layout, {}, ranks);
+  bench::initialize_and_step(model);
 
   const ss::detail::io_buffer buffer(4 * mebi, ss::default_memory(ss::cpu<>{}));
   std::memset(buffer.span().data(), 0x3a, buffer.span().size());
