@@ -1,5 +1,5 @@
 # Runs the manual's snippets that no example has. scripts/check_docs.py keeps the manual equal to them.
-shardstep_add_test(docs_test SOURCES groups.cpp steps.cpp zero.cpp
+shardstep_add_test(docs_test SOURCES frozen.cpp groups.cpp steps.cpp zero.cpp
   LIBRARIES shardstep_kernels shardstep::io shardstep::muon)
 
 if(CMAKE_C_COMPILER_LOADED)

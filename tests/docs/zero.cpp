@@ -301,6 +301,32 @@ TEST_CASE("checkpoints.md: a run starts from a model, and resumes from its last 
   check_close(weights_of(first, "w"), expected_after(400), bf16_error);
 }
 
+TEST_CASE(
+    "checkpoints.md: a save in the background is of its own step, and a changed model resumes") {
+  const folder_with_model here;
+  ss::single_rank alone;
+  optimizer_type optimizer(small_layout(), {}, alone);
+  optimizer.initialize(fill);
+  constexpr long steps = 101;
+
+  for (long t = 1; t <= steps; ++t) {
+    train_one_step(optimizer, t);
+    if (t % 100 == 0) {
+      ss::save_checkpoint(optimizer, "run", {.keep = 3, .background = true});
+    }
+  }
+  ss::finish_saving(optimizer);
+
+  optimizer = optimizer_type(
+      layout_of({{.name = "w", .shape = {small_size}}, {.name = "head", .shape = {small_size}}}),
+      {}, alone);
+  optimizer.initialize(fill);
+  const auto loaded = ss::load_latest_checkpoint(optimizer, "run", {.allow_changes = true});
+
+  CHECK(loaded.value_or(ss::loaded_checkpoint{}).warnings.size() == 1);
+  check_close(weights_of(optimizer, "w"), expected_after(100), 5 * fp32_error);
+}
+
 TEST_CASE("checkpoints.md: tensors load under other names, and a new one keeps its values") {
   const folder_with_model here("transformer.");
   ss::single_rank alone;
@@ -312,7 +338,7 @@ TEST_CASE("checkpoints.md: tensors load under other names, and a new one keeps i
   const ss::loaded_weights report = ss::load_weights(
       optimizer, "gpt2",
       {.name_in_file = [](const std::string& name) { return "transformer." + name; },
-       .allow_missing = true});  // new tensors, such as a head, keep what initialize gave
+       .may_be_missing = [](const ss::tensor_spec& tensor) { return tensor.name == "head"; }});
 
   CHECK(report.missing.size() == 1);
   CHECK(report.unused.empty());
