@@ -76,6 +76,16 @@ def rule_of(group: dict[str, Any], adam_kind: str | None) -> str | None:
     raise refuse_optimizer(f"has the settings {listed(sorted(group.keys() - {'params'}), 20)}")
 
 
+def setting(group: dict[str, Any], key: str) -> float:
+    """It may have been saved as a tensor of one element."""
+    value = group.get(key)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        raise RefusalError(f"the optimizer's {key} is not a finite number; save it again with one")
+    return value
+
+
 def read_group(group: dict[str, Any], adam_kind: str | None, stated: str | None) -> Group:
     rule = rule_of(group, adam_kind or (stated if stated in ("adam", "adamw") else None))
     if rule is None:
@@ -94,8 +104,8 @@ def read_group(group: dict[str, Any], adam_kind: str | None, stated: str | None)
             f"pass --rule {rule} if they have no say in a step"
         )
     values = group | dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-    fields = {key: np.asarray(values[key]).item() for key in RULES[rule][0]}
-    return Group(rule, fields, np.asarray(group.get("initial_lr", fields["lr"])).item())
+    fields = {key: setting(values, key) for key in RULES[rule][0]}
+    return Group(rule, fields, setting(values, "initial_lr" if "initial_lr" in group else "lr"))
 
 
 def ratio(value: float, base: float) -> float:

@@ -9,6 +9,7 @@ import json
 import pickle
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -127,7 +128,11 @@ def zip_records(path: Path) -> dict[str, Array]:
         # A local header has 30 bytes, the last four of which measure a name and a field after it.
         lengths = struct.unpack_from("<HH", data.data, member.header_offset + 26)
         start = member.header_offset + 30 + sum(lengths)
-        records[member.filename.partition("/")[2]] = data[start : start + member.file_size]
+        record = data[start : start + member.file_size]
+        # torch.save writes 0 if it was told to compute no checksums.
+        if member.CRC and zlib.crc32(record.data) != member.CRC:
+            raise ValueError(f"{member.filename} does not match its checksum")
+        records[member.filename.partition("/")[2]] = record
     if "byteorder" in records and records["byteorder"].tobytes() != b"little":
         raise ValueError("it is big-endian")
     return records
