@@ -37,8 +37,11 @@ else()
   shardstep_skip_test(io_mpi_test "it needs Open MPI or MPICH")
 endif()
 
-# What interchange.py drives; and libFuzzer's target, for clang-tidy. CI has a stage for each.
+# What interchange.py and importing.py drive; and libFuzzer's target, for clang-tidy. CI's stages
+# build them.
 add_executable(interchange EXCLUDE_FROM_ALL interchange.cpp)
 target_link_libraries(interchange PRIVATE shardstep_test_io shardstep_warnings)
+add_executable(resume_imported EXCLUDE_FROM_ALL resume_imported.cpp)
+target_link_libraries(resume_imported PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
 add_library(fuzz_readers OBJECT EXCLUDE_FROM_ALL fuzz_readers.cpp)
 target_link_libraries(fuzz_readers PRIVATE shardstep_kernels shardstep::io shardstep_warnings)
