@@ -303,7 +303,7 @@ TEST_CASE("checkpoints.md: a run starts from a model, and resumes from its last 
 
 TEST_CASE(
     "checkpoints.md: a save in the background is of its own step, and a changed model resumes") {
-  const folder_with_model here;
+  const folder_with_model here("");
   ss::single_rank alone;
   optimizer_type optimizer(small_layout(), {}, alone);
   optimizer.initialize(fill);
