@@ -146,10 +146,11 @@ typedef struct shardstep_tensor_spec {
   size_t dimensions;
   /// A frozen tensor has no gradient, master copy or state.
   bool frozen;
+  /// For Muon: whether a matrix is [inputs, outputs].
+  bool inputs_first;
   /// A frozen tensor that has this is an array of float in every precision.
   bool keep_fp32;
-  /// For Muon: whether a matrix is [inputs, outputs], and the outputs of each that is fused in it.
-  bool inputs_first;
+  /// For Muon: the outputs of each matrix that is fused in it.
   const size_t* splits;
   size_t split_count;
   /// These multiply the rule's `lr` and `weight_decay`.

@@ -9,8 +9,23 @@
 namespace shardstep::detail::c {
 namespace {
 
+/// C's arrays have no types, so a list was read as if all weights had the working type.
+caller_buffers with_fp32_tensors(const caller_buffers& lent, const layout& model) {
+  std::vector<lent_pair> arrays = arrays_of(lent);
+  for (std::size_t i = 0; !is_flat(lent) && i < std::min(arrays.size(), model.tensors().size());
+       ++i) {
+    if (any_span& weights = arrays[i].weights; model.tensor(tensor_id{i}).keep_fp32) {
+      weights = {format::fp32, {weights.bytes.data(), weights.size() * sizeof(float)}};
+    }
+  }
+  return {std::move(arrays), is_flat(lent)};
+}
+
 std::unique_ptr<shardstep_optimizer> make_optimizer(engine_call call, const shardstep_ranks* ranks,
                                                     const shardstep_device& device) {
+  if (call.options.buffers) {
+    call.options.buffers = with_fp32_tensors(*call.options.buffers, call.model);
+  }
   const std::size_t units = call.model.units().size();
   auto made =
       std::make_unique<shardstep_optimizer>(shardstep_optimizer{*non_null("ranks", ranks),

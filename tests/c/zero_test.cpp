@@ -370,6 +370,32 @@ TEST_CASE("weights are exported and loaded, rounded and renamed") {
   CHECK(weights_of(target.get(), 1) == weights_of(source.get(), 1));
 }
 
+TEST_CASE("a tensor that is kept in fp32 is lent as floats") {
+  const std::size_t size = 2;
+  std::array specs{shardstep_default_tensor_spec("w", &size, 1),
+                   shardstep_default_tensor_spec("wide", &size, 1)};
+  specs[1].frozen = specs[1].keep_fp32 = true;
+  shardstep_layout* layout = nullptr;
+  ok(shardstep_layout_create(&layout));
+  const handle<shardstep_layout> owned(layout, shardstep_layout_destroy);
+  ok(shardstep_layout_add_unit(layout, "all", specs.data(), 2));
+  std::vector<ss::bf16> narrow(4);
+  std::vector wide{0.1F, 0.2F};
+  const std::array<shardstep_buffers, 2> buffers{
+      {{narrow.data(), 2, &narrow[2], 2}, {wide.data(), 2, nullptr, 0}}};
+  shardstep_options options = shardstep_default_options();
+  options.buffers = buffers.data();
+  options.buffer_count = 2;
+  const shardstep_rule rule = shardstep_default_rule(SHARDSTEP_ADAMW);
+  shardstep_optimizer* optimizer = nullptr;
+  ok(shardstep_optimizer_create(layout, &rule, 1, SHARDSTEP_MIXED_BF16, 1, one_rank().get(),
+                                &options, &optimizer));
+  std::vector<float> read(2);
+  ok(shardstep_read(optimizer, 1, 0, read.data(), 2));
+  shardstep_optimizer_destroy(optimizer);
+  CHECK(read == std::vector{0.1F, 0.2F});
+}
+
 TEST_CASE("states and step counts are set") {
   const auto ranks = one_rank();
   const trainer run({}, ranks.get());

@@ -86,6 +86,15 @@ TEST_CASE("moment blocks refuse a momentum that they would lose") {
   const outcome seen = one.self.snapshot();
   CHECK(std::ranges::all_of(seen.states[0].back(),
                             [](float m) { return std::abs(m - 0.25F) < 0.002F; }));
+
+  // Half of a block starts again, which leaves the other half as it was.
+  one.self->write_state(1, out, 16, std::vector<float>(16));
+  CHECK_THAT(refusal([&] { one.self->write_state(0, out, 16, std::vector{1.0F}); }),
+             contains("still zero"));
+  one.self->write_state(0, out, 16, std::vector<float>(16));
+  std::vector<float> expected = seen.states[0].back();
+  std::fill_n(expected.begin() + 16, 16, 0.0F);
+  CHECK(one.self.snapshot().states[0].back() == expected);
 }
 
 /// The first two tensors are the same in both.
@@ -170,9 +179,9 @@ TEST_CASE("a changed model keeps all state that applies, and the rest starts afr
   REQUIRE(warnings.size() == 5);
   CHECK_THAT(warnings[0], contains("are new, keep their values and start with no state: 'new'"));
   CHECK_THAT(warnings[1], contains("were left out: 'gone'"));
-  CHECK_THAT(warnings[2], contains("have gained rows") && contains("'table'"));
-  CHECK_THAT(warnings[3], contains("were frozen, and lose their state: 'freezes'"));
-  CHECK_THAT(warnings[4], contains("were unfrozen, and start with no state: 'thaws'"));
+  CHECK_THAT(warnings[4], contains("have gained rows") && contains("'table'"));
+  CHECK_THAT(warnings[2], contains("are now frozen, and lose their state: 'freezes'"));
+  CHECK_THAT(warnings[3], contains("are now trained, and start with no state: 'thaws'"));
 }
 
 TEST_CASE("changes need the option, new tensors need values, and other shapes are refused") {
@@ -187,6 +196,9 @@ TEST_CASE("changes need the option, new tensors need values, and other shapes ar
   one.self.held = make_optimizer(after_changes().how, one.rank);
   CHECK_THAT(refusal([&] { ss::load_checkpoint(*one, path, changed); }),
              contains("call initialize first"));
+  const alone stranger(job_with({{"module.kept", {700}}}));
+  CHECK_THAT(refusal([&] { ss::load_checkpoint(*stranger, path, changed); }),
+             contains("no tensor in common"));
   for (const ss::tensor_shape& shape : {ss::tensor_shape{29, 20}, {30, 21}, {900}}) {
     const alone other(job_with({{"table", shape}}));
     CHECK_THAT(refusal([&] { ss::load_checkpoint(*other, path, changed); }),
@@ -206,8 +218,9 @@ TEST_CASE("states and rates follow their tensors to another group, unless its ru
   ss::any_optimizer<> optimizer(model, std::vector{busy_rules[2], busy_rules[0]},
                                 ss::precision_id::fp32, ss::zero<3>{}, saver.rank);
   const auto report = ss::load_checkpoint(optimizer, path, {.allow_changes = true});
-  REQUIRE(report.warnings.size() == 1);
-  CHECK_THAT(report.warnings[0], contains("have another rule, and start with no state: 'b'"));
+  REQUIRE(report.warnings.size() == 2);
+  CHECK_THAT(report.warnings[0], contains("are in another group") && contains("'a'"));
+  CHECK_THAT(report.warnings[1], contains("have another rule, and start with no state: 'b'"));
   CHECK(optimizer.group_lr(0) == 0.01);
   CHECK(optimizer.group_lr(1) == 0.125);
   std::vector<float> values(300);
@@ -217,6 +230,29 @@ TEST_CASE("states and rates follow their tensors to another group, unless its ru
   CHECK(values == std::vector<float>(300));
   optimizer.read(model.find_tensor("b"), 0, values);
   CHECK(values == saved.weights[1]);
+}
+
+TEST_CASE("a group keeps its own rate when a tensor joins it") {
+  const scratch_folder folder;
+  ss::single_rank rank;
+  const auto with_q_in = [&](std::size_t group) {
+    ss::layout model;
+    model.add_unit("all", {{"p", {4}},
+                           {.name = "q", .shape = {4}, .group = group},
+                           {.name = "r", .shape = {4}, .group = 1}});
+    ss::any_optimizer<> made(
+        model, std::vector<ss::any_rule>{ss::adamw{.lr = 0.5}, ss::adamw{.lr = 0.125}},
+        ss::precision_id::fp32, ss::zero<3>{}, rank);
+    made.initialize(fill_initial);
+    return made;
+  };
+  ss::any_optimizer<> before = with_q_in(0);
+  before.set_lr(0.25);
+  ss::any_optimizer<> after = with_q_in(1);
+  const auto report = ss::load_checkpoint(after, ss::save_checkpoint(before, folder.path()),
+                                          {.allow_changes = true});
+  CHECK(report.warnings.size() == 1);
+  CHECK(after.group_lr(1) == 0.0625);
 }
 
 }  // namespace

@@ -105,8 +105,7 @@ int main(int argc, char** argv) {
     }
     test::save_in_background(*self.held, words.at(2));
     if (words.at(1) == "exit") {
-      ranks.rank() == 0 ? std::exit(0)
-                        : static_cast<void>(pause());  // NOLINT(concurrency-mt-unsafe)
+      std::exit(0);  // NOLINT(concurrency-mt-unsafe): users' ranks do this too
     }
   };
 #ifdef SHARDSTEP_TEST_MPI

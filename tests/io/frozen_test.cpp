@@ -1,6 +1,7 @@
 // Frozen weights: kept in fp32, saved once, and as a model of their own.
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <filesystem>
 #include <span>
@@ -188,12 +189,16 @@ TEST_CASE(
   const alone other(run);
   other.self->write(other.self.tensor("out"), 699, std::vector{7.0F});
   const outcome untouched = other.self.snapshot();
-  CHECK_THAT(
-      refusal<ss::damaged_file_error>([&] { load(*other, path); }),
-      contains(is_missing ? "copy that folder along with it" : "are not those that were saved"));
+  CHECK_THAT(refusal<ss::damaged_file_error>([&] { load(*other, path); }),
+             contains(is_missing ? "No such file" : "are not those that were saved") &&
+                 contains("the optimizer has others"));
   CHECK(difference(other.self.snapshot(), untouched) == none);
 
   const alone same(run);
+  const auto as_gate = [](const std::string& name) { return name == "twin" ? "bias" : name; };
+  job twinned = run;
+  twinned.how.layout.add_unit("twin", {{.name = "twin", .shape = {3}, .frozen = true}});
+  CHECK_THROWS_AS(load_weights(*alone(twinned), path, as_gate), ss::damaged_file_error);
   if (GENERATE(false, true)) {
     CHECK_THAT(load(*same, path).warnings.at(0),
                contains("the optimizer's own, which are the same"));
@@ -202,6 +207,45 @@ TEST_CASE(
   save_apart(*same, saver.folder);
   CHECK(load(*other, path).warnings.empty());
   CHECK(state_difference(other.self.snapshot(), saver.self.snapshot()) == none);
+}
+
+TEST_CASE("a save mends a frozen folder that was altered during the run") {
+  const alone one(with_adapter(3, 1));
+  save_apart(*one, one.folder);
+  const std::string part =
+      one.at(frozen_folders_in(one.folder).at(0)) + "/weights-00000.safetensors";
+  const std::string sound = contents_of(part);
+  const auto written = fs::last_write_time(part);
+  write_file(part, std::string(sound.size(), 'x'));
+  fs::last_write_time(part, written + std::chrono::seconds{1});
+  if (GENERATE(false, true)) {
+    write_file(part + ".stray", "left by an interrupted copy");
+  }
+  save_apart(*one, one.folder);
+  CHECK(contents_of(part) == sound);
+}
+
+TEST_CASE(
+    "a resume tells of another base model, of a change of keep_fp32, and of a renamed checkpoint") {
+  const alone one(with_adapter(3, 1));
+  export_weights(*one, one.at("same"));
+  const std::string path = save_apart(*one, one.at("run"));
+  one.self->write(one.self.tensor("out"), 0, std::vector{7.0F});
+  export_weights(*one, one.at("other"));
+  load_weights(*one, one.at("same"));
+  CHECK(load(*one, path).warnings.empty());
+  load_weights(*one, one.at("other"));
+  CHECK_THAT(load(*one, path).warnings.at(0),
+             contains("other frozen weights than those that load_weights gave"));
+
+  const alone narrow(job_with({{"w", {2}}, {.name = "f", .frozen = true}}));
+  const alone wide(job_with({{"w", {2}}, {.name = "f", .frozen = true, .keep_fp32 = true}}));
+  CHECK_THAT(load(*wide, save(*narrow, narrow.folder)).warnings.at(0),
+             contains("have gained keep_fp32"));
+
+  fs::rename(path, one.at("run/best"));
+  CHECK_THAT(standard_error_of([&] { CHECK_FALSE(load_latest(*one, one.at("run"))); }),
+             contains("not resuming from '" + one.at("run/best")));
 }
 
 TEST_CASE("the fixture with frozen weights apart loads, and its digest is that of today") {

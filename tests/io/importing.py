@@ -6,6 +6,7 @@ PROGRAM is resume_imported. tests/fixtures/make_foreign_checkpoints.py made the 
 import json
 import pickle
 import shutil
+import struct
 import subprocess
 import sys
 import tarfile
@@ -28,13 +29,14 @@ TOLERANCE = 1e-6
 ADAMW = "adamw/both.pt --strip-prefix module. --frozen *base.*"
 ADAM = "adam/model.pt --optimizer adam/optimizer.pt"
 IN_ORDER = "{0}/model.pt --optimizer {0}/optimizer.pt --model-order"
+LACKING = "--not-in-optimizer base.* --not-in-optimizer running"
 TRAINER = "trainer --names trainer/names.txt"
 RUNS = {
     "adamw": ADAMW,
     "adam": f"{ADAM} --names adam/names.txt --frozen base.*",
-    "sgd": f"{IN_ORDER.format('sgd')} --frozen base.* --frozen running --step 3",
-    "momentum_sgd": f"{IN_ORDER.format('momentum_sgd')} --frozen base.* --frozen running --step 3",
-    "adagrad": f"{IN_ORDER.format('adagrad')} --frozen base.* --frozen running",
+    "sgd": f"{IN_ORDER.format('sgd')} {LACKING} --step 3",
+    "momentum_sgd": f"{IN_ORDER.format('momentum_sgd')} {LACKING} --step 3",
+    "adagrad": f"{IN_ORDER.format('adagrad')} {LACKING}",
     "trainer": TRAINER,
     **{
         f"zero{stage}_{kind}": f"zero{stage}_{kind}" for stage in "123" for kind in ("fp32", "bf16")
@@ -101,6 +103,14 @@ def check_flags() -> None:
     manifest = imported(f"{ADAMW} --drop *.running --metadata batches 3", *said)
     assert "running" not in manifest["tensors"] and manifest["metadata"] == {"batches": "3"}
 
+    # As if a schedule held the first group alone at a rate of 0, which must not become its factor.
+    merged = imported(TRAINER)
+    rate = b"G" + struct.pack(">d", merged["hyperparameters"]["lr"])
+    edit_pickle("trainer/optimizer.pt", "odd.pt", rate, b"G" + bytes(8), count=1)
+    apart = imported(f"{TRAINER} --optimizer odd.pt")
+    assert (len(merged["other_groups"]), len(apart["other_groups"])) == (0, 1)
+    assert {tensor.get("lr_factor", 1) for tensor in apart["tensors"].values()} == {1}
+
     imported(RUNS["zero1_fp32"])
     (warning,) = resume(job_of("zero1_fp32") | {"max_grad_norm": 0})["warnings"]
     assert "max_grad_norm = 1;" in warning
@@ -130,12 +140,12 @@ def cut_short(file: Path) -> None:
     file.write_bytes(file.read_bytes()[:-40])
 
 
-def edit_pickle(source: str, target: str, old: bytes, new: bytes) -> None:
+def edit_pickle(source: str, target: str, old: bytes, new: bytes, count: int = -1) -> None:
     with zipfile.ZipFile(source) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     (pickled,) = (name for name in members if name.endswith("/data.pkl"))
     assert old in members[pickled]
-    members[pickled] = members[pickled].replace(old, new)
+    members[pickled] = members[pickled].replace(old, new, count)
     with zipfile.ZipFile(target, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, data)
@@ -178,6 +188,7 @@ def check_pytorch_refusals() -> None:
     refused(ADAM, "only by position")
     refused(f"{ADAM} --model-order", "only by position")
     refused(IN_ORDER.format("adagrad"), "has 5 parameters, but there are 7 names")
+    refused(f"{IN_ORDER.format('adagrad')} --drop embed.* --drop up.*", "there are 7 names")
     refused("trainer --model-order", "does not keep the model's order")
     names = Path("adam/names.txt").read_text().split()
     for wrong, cause in (
@@ -187,6 +198,8 @@ def check_pytorch_refusals() -> None:
     ):
         Path("wrong.txt").write_text("\n".join(wrong))
         refused(f"{ADAM} --names wrong.txt", cause)
+    Path("wrong.txt").write_text("\n".join(f"module.{name}" for name in names[::-1]))
+    refused(f"{ADAMW} --names wrong.txt", "own param_names have")
 
     refused("adam/model.pt", "no optimizer's state_dict")
     refused("absent.pt", "No such file")

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <shardstep/detail/file/locked_file.hpp>
 #include <shardstep/io.hpp>
 
 #include "io/alone.hpp"
@@ -66,6 +67,9 @@ TEST_CASE("only the tensors that are said to be new may be missing") {
   });
   CHECK_THAT(error, contains("'q.wieght' is only here") && contains("'q.weight' is only there") &&
                         !contains("'lora'"));
+  CHECK_THAT(
+      refusal([&] { load_weights(*right, file, [](const auto& name) { return "m." + name; }); }),
+      contains("was sought as 'm.lora'"));
   CHECK_THAT(standard_error_of([&] { load_weights(*wrong, file, {}, true); }),
              contains("lacks the frozen 'q.wieght'"));
 }
@@ -150,6 +154,10 @@ TEST_CASE("a split export takes the place of an older one, and of nothing else")
     CHECK_THAT(refusal<ss::io_error>([&] { files_after(9000); }), contains("model-00002-of-00002"));
     CHECK(tree_of(one.folder).size() == 4);
     CHECK(contents_of(one.at(two[2])) == index);
+  }
+  {
+    const ss::detail::locked_file other_job(one.at("model.safetensors.shardstep-partial"));
+    CHECK_THAT(refusal([&] { files_after(9000); }), contains("another job is writing"));
   }
   CHECK(files_after(1 << 20) == names{"model.safetensors"});
 }

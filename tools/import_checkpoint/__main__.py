@@ -39,6 +39,7 @@ def parse_flags() -> argparse.Namespace:
     add("--optimizer-key", metavar="KEY", help="the optimizer's entry, if several could be")
     add("--names", type=Path, metavar="FILE", help="the parameters' names in order, one a line")
     add("--model-order", action="store_true", help="the optimizer's one group is in model order")
+    add("--not-in-optimizer", metavar="PATTERN", help="what that order leaves out", **repeated)
     return parser.parse_args()
 
 
@@ -58,7 +59,7 @@ def read(flags: argparse.Namespace) -> TrainingState:
 
 def select_and_rename(state: TrainingState, flags: argparse.Namespace) -> None:
     names = [*state.tensors, *state.left_out]
-    for pattern in (*flags.frozen, *flags.drop):
+    for pattern in (*flags.frozen, *flags.drop, *flags.not_in_optimizer):
         if not any(matches(name, [pattern]) for name in names):
             raise RefusalError(f"'{pattern}' matches no tensor; the names are {listed(names)}")
     for name, tensor in list(state.tensors.items()):

@@ -82,6 +82,12 @@ def names_in_order(
     if flags.names:
         names = [line.strip() for line in flags.names.read_text().splitlines() if line.strip()]
         fix = "list each parameter of each of its groups once"
+        own = [name for group in groups for name in group.get("param_names", [])]
+        if moved := [a for a, b in zip(names, own, strict=False) if a != b and a in own]:
+            raise RefusalError(
+                f"the optimizer's own param_names have {listed(moved)} at other places than "
+                f"'{flags.names}' has; leave out --names"
+            )
     elif all("param_names" in group for group in groups):
         names = [name for group in groups for name in group["param_names"]]
         fix = "list them with --names"
@@ -89,10 +95,8 @@ def names_in_order(
         first_names: dict[object, str] = {}
         for name, values in model.items():
             first_names.setdefault(place_of(values), name)
-        names = [name for name in first_names.values() if not matches(name, flags.drop)]
-        if len(names) != count:  # An optimizer is built either with all frozen weights or none.
-            names = [name for name in names if not matches(name, flags.frozen)]
-        fix = "name the buffers and frozen weights with --frozen or --drop, or use --names"
+        names = [name for name in first_names.values() if not matches(name, flags.not_in_optimizer)]
+        fix = "name the buffers and other tensors that it lacks with --not-in-optimizer"
     else:
         raise RefusalError(
             "the optimizer knows its parameters only by position; list their names with --names"

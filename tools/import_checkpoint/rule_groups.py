@@ -117,9 +117,7 @@ def ratio(value: float, base: float) -> float:
 
 def merge(members: list[Group]) -> tuple[Group, list[tuple[float, float]]]:
     """Gives one group, with the first rate and decay that are not 0, and each member's factors."""
-    rates = [member.fields["lr"] for member in members]
-    if not any(rates):  # The schedule is at its start or its end.
-        rates = [member.initial_lr for member in members]
+    rates = [member.initial_lr for member in members]
     lead = next((i for i, rate in enumerate(rates) if rate), 0)
     decays = [member.fields["weight_decay"] for member in members]
     decay = next(filter(None, decays), 0.0)
@@ -139,7 +137,11 @@ def form_groups(
     for number in used:
         group = read_group(state.param_groups[number], state.adam_kind, stated)
         rest = [value for key, value in group.fields.items() if key not in ("lr", "weight_decay")]
-        alike.setdefault(number if keep_groups else (group.rule, *rest), {})[number] = group
+        # A factor lasts, so it suits only groups whose schedules have scaled their rates alike.
+        progress = f"{ratio(group.fields['lr'], group.initial_lr):.9g}"
+        alike.setdefault(number if keep_groups else (group.rule, progress, *rest), {})[number] = (
+            group
+        )
     groups: list[Group] = []
     placements = {}
     for members in alike.values():

@@ -24,11 +24,16 @@ class background_thread {
   background_thread& operator=(const background_thread&) = delete;
   ~background_thread() { join(); }
 
-  /// `work` must not throw.
-  void start(std::function<void()> work) {
+  /// `work` must not throw. As many as `leavers` threads, such as ranks, may call `std::exit` at
+  /// once.
+  void start(std::function<void()> work, int leavers) {
     // A forked child has none of its parent's threads to wait for.
     [[maybe_unused]] static const bool is_watched =
-        pthread_atfork(nullptr, nullptr, [] { running_ = 0; }) == 0 && std::atexit(await_all) == 0;
+        pthread_atfork(nullptr, nullptr, [] { running_ = 0; }) == 0;
+    // A handler runs only once, so a second thread in `std::exit` needs another to hold it up.
+    for (; handlers_ < leavers; ++handlers_) {
+      static_cast<void>(std::atexit(await_all));
+    }
     ++running_;
     try {
       thread_ = std::thread([work = std::move(work)] {
@@ -56,6 +61,7 @@ class background_thread {
   }
 
   static inline std::atomic<int> running_ = 0;
+  static inline std::atomic<int> handlers_ = 0;
   std::thread thread_;
 };
 

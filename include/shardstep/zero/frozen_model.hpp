@@ -23,7 +23,7 @@ class frozen_model {
 
   /// Collective. Allocates the weights, which have no values yet, or throws on every rank. Every
   /// tensor counts as frozen, and options that concern training have no effect, so the layout and
-  /// the options may be a trainer's.
+  /// the options may be a trainer's, unless those lend buffers.
   frozen_model(const shardstep::layout& model, zero_stage stage, communicator_ref ranks,
                const zero_options& options = {}, const Device& device = {})
       : engine_(detail::engine::create_frozen(model, detail::format_of<Element>, stage, ranks,

@@ -190,6 +190,21 @@ inline std::string key_of_checkpoint(const std::string& path) {
   return path_in(identity_of(parent_of(path)), std::filesystem::path(path).filename().string());
 }
 
+/// It changes when any file of a checkpoint is added, removed or written to.
+inline std::string stamp_of_folder(const std::string& checkpoint) {
+  std::string stamp = key_of_checkpoint(checkpoint);
+  for (const std::string& name :
+       is_checkpoint(checkpoint) ? names_in(checkpoint) : std::vector<std::string>{}) {
+    std::error_code unreadable;  // That shows in the values.
+    const std::string file = path_in(checkpoint, name);
+    stamp +=
+        concat("\n", name, " ", std::filesystem::file_size(file, unreadable), " ",
+               static_cast<std::int64_t>(
+                   std::filesystem::last_write_time(file, unreadable).time_since_epoch().count()));
+  }
+  return stamp;
+}
+
 /// Whether any checkpoint in `folder`, under any name, may need these frozen weights.
 inline bool needs_frozen_weights(const std::string& folder, std::uint64_t digest) {
   return std::ranges::any_of(names_in(folder), [&](const std::string& name) {

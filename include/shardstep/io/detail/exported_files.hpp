@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -60,6 +61,10 @@ class exported_files {
       files_.push_back({index_path(), index_of_parts(file_of), 0});
     }
     make_folders(parent_of(path));
+    // A finished part has no lock, so this holds the one that a single file would have.
+    if (files_.size() > 1 && !lock_.emplace(planned_export{path, "", 0}.draft()).is_held()) {
+      fail("another job is writing '", path, "'; give each job a path of its own");
+    }
     open_next();
   }
 
@@ -183,6 +188,7 @@ class exported_files {
   const layout& model_;
   format element_;
   bool may_split_;
+  std::optional<locked_file> lock_;
   std::vector<planned_export> files_;
   /// How many of them are whole, and how many have their names.
   std::size_t finished_ = 0;

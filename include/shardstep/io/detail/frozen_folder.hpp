@@ -74,13 +74,6 @@ inline std::string frozen_folder_beside(const std::string& checkpoint, std::uint
 /// frozen folder at `path`.
 inline read_plan verified_frozen_plan(const checkpoint_access& state, const std::string& path,
                                       const manifest& saved, found_tensors found) {
-  state.on_first_rank([&] {
-    if (!is_checkpoint(path)) {
-      fail<damaged_file_error>("the checkpoint's frozen weights are not in '", path,
-                               "'; copy that folder along with it, or give the optimizer the same ",
-                               "frozen weights with load_weights before it resumes");
-    }
-  });
   const manifest frozen = read_manifest(state, path);
   for (const auto*& tensor : found) {
     if (tensor == nullptr || !tensor->second.is_apart) {
@@ -97,6 +90,11 @@ inline read_plan verified_frozen_plan(const checkpoint_access& state, const std:
   return verified_plan(state, path, frozen, found, {weights_array});
 }
 
+/// Collective. Spares the next save from verifying that folder.
+inline void note_as_sound(const checkpoint_access& state, const std::string& path) {
+  state.on_first_rank([&] { state.history().sound_frozen_folder = stamp_of_folder(path); });
+}
+
 /// Collective. The reads that give the optimizer the frozen weights which a checkpoint has apart.
 /// It needs none if their folder is lost but it has the same ones already, and then adds a warning.
 inline read_plan plan_frozen_weights(const checkpoint_access& state, const std::string& checkpoint,
@@ -109,12 +107,22 @@ inline read_plan plan_frozen_weights(const checkpoint_access& state, const std::
   const std::string path = frozen_folder_beside(checkpoint, *saved.frozen_digest);
   try {
     read_plan plan = verified_frozen_plan(state, path, saved, found);
-    state.history().sound_frozen_folder = key_of_checkpoint(path);
+    note_as_sound(state, path);
     return plan;
-  } catch (const damaged_file_error&) {
+  } catch (const damaged_file_error& fault) {
     state.history().sound_frozen_folder.clear();
-    if (!state.weights.is_initialized() || digest_of_frozen(state, saved) != saved.frozen_digest) {
-      throw;
+    // The digest is of the optimizer's tensors by their own names, so it says nothing of others.
+    const bool has_some =
+        state.weights.is_initialized() &&
+        std::ranges::all_of(state.model().tensors(), [&](tensor_id tensor) {
+          const auto* its = found[index_of(tensor)];
+          return !is_apart(its) || its->first == state.model().tensor(tensor).name;
+        });
+    if (!has_some || digest_of_frozen(state, saved) != saved.frozen_digest) {
+      throw damaged_file_error(concat(
+          fault.what(), ". That folder has the checkpoint's frozen weights, and the optimizer has ",
+          has_some ? "others" : "none", "; copy the folder along with the checkpoint, or give the ",
+          "optimizer the run's own base model with load_weights before it resumes"));
     }
     warnings.push_back(concat("shardstep: the frozen weights in '", path, "' are missing or ",
                               "damaged; going on with the optimizer's own, which are the same"));

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -53,6 +54,13 @@ inline verified_checkpoint verify_checkpoint(const checkpoint_access& state,
   // Not in the braces below: GCC 12 destroys an inner aggregate twice if a later member throws.
   read_plan plan = verified_plan(state, path, saved, changes.match.found, arrays, still_applies);
   extend(plan, plan_frozen_weights(state, path, saved, changes.match.found, changes.warnings));
+  // A base model that the caller has chosen must not give way to another in silence.
+  if (saved.frozen_digest && state.weights.is_from_weight_file && changes.match.unused.empty() &&
+      changes.match.grown.empty() && digest_of_frozen(state, saved) != saved.frozen_digest) {
+    changes.warnings.push_back(
+        concat("shardstep: '", path, "' was saved with other frozen weights than ",
+               "those that load_weights gave; going on with the saved ones"));
+  }
   saved.groups = std::move(changes.groups);
   const settings_comparison settings(state, path, saved);
   loaded_checkpoint report{path, saved.progress.steps, std::move(saved.metadata),
@@ -97,6 +105,21 @@ inline void start_afresh(const checkpoint_access& state, tensor_id tensor, const
                  });
 }
 
+/// For a folder with no checkpoint under its saved name, from which a job will start afresh.
+inline void tell_of_renamed_checkpoint(const std::string& folder) {
+  for (const std::string& name :
+       is_present(folder) ? names_in(folder) : std::vector<std::string>{}) {
+    const std::string path = path_in(folder, name);
+    if (std::error_code ignored; !name.ends_with(draft_suffix) && !name.starts_with("frozen-") &&
+                                 std::filesystem::exists(path_in(path, manifest_name), ignored)) {
+      print_line(concat("shardstep: not resuming from '", path,
+                        "', since a save would not name it ",
+                        "so; to go on from it, call load_checkpoint"));
+      return;
+    }
+  }
+}
+
 /// Collective. It tries an older checkpoint only when a later one is damaged; any other error is
 /// thrown. It returns nothing if `folder` has no checkpoint, not even a damaged one.
 inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access& state,
@@ -137,6 +160,7 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
                              " in all); to start again, move them away. The latest gave:\n",
                              faults.front());
   }
+  state.on_first_rank([&] { tell_of_renamed_checkpoint(folder); });
   return std::nullopt;
 }
 

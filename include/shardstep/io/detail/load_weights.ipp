@@ -151,6 +151,7 @@ inline loaded_weights read_weights(const checkpoint_access& state, const std::st
     try_read_plan(state, planned.plan);
   }
   execute_read_plan(state, std::move(planned.plan));
+  state.weights.is_from_weight_file = true;
   for (const std::string_view other : std::span{found}.subspan(1)) {
     state.tell_user(
         concat("shardstep: '", path, "' has both ", found[0], " and ", other,

@@ -37,6 +37,11 @@ class model_changes {
                         std::string{format_name(state.states.format_of_group(group))},
                         rules.built_rates()[group]});
     }
+    if (allowed && match.missing.size() == match.found.size()) {
+      match.insist_on(match.missing);
+      match.require_no_differences(path,
+                                   "They have no tensor in common; check the path and the names.");
+    }
     if (!allowed) {
       list_all_differences(state.model(), saved);
     }
@@ -82,7 +87,8 @@ class model_changes {
     match.insist_on(match.missing);
   }
 
-  /// A group goes on from the one in which its first tensor with states was saved.
+  /// A group goes on from its own number if it still has one of its tensors, and otherwise from the
+  /// group in which its first tensor with states was saved.
   void inherit(const layout& model, const manifest& saved) {
     std::map<std::size_t, std::size_t> sources;
     for (const tensor_id tensor : model.tensors()) {
@@ -99,15 +105,25 @@ class model_changes {
       if (then.shape != spec.shape) {
         note("have gained rows, which keep their values and start with no state");
       }
+      if (then.keep_fp32 != spec.keep_fp32 && then.frozen == spec.frozen) {
+        note(spec.keep_fp32
+                 ? "have gained keep_fp32, but get the saved values, which may be rounded"
+                 : "have lost keep_fp32, and get the working type");
+      }
       if (then.frozen != spec.frozen) {
-        note(spec.frozen ? "were frozen, and lose their state"
-                         : "were unfrozen, and start with no state");
+        note(spec.frozen ? "are now frozen, and lose their state"
+                         : "are now trained, and start with no state");
       } else if (!spec.frozen) {
         gets.with_average = then.shape.size();
         if (describe_rules({saved.groups[then.group]}) == describe_rules({groups[spec.group]})) {
           gets.with_states = then.shape.size();
           gets.missed_steps = then.missed_steps;
           sources.emplace(spec.group, then.group);
+          if (then.group == spec.group) {
+            sources[spec.group] = spec.group;
+          } else {
+            note("are in another group, whose settings they take, and keep their state");
+          }
         } else {
           note("have another rule, and start with no state");
         }

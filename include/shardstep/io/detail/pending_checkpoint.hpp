@@ -70,7 +70,8 @@ class pending_checkpoint final : public background_save {
     state.ranks.all_or_none([&] {
       if (writer_) {
         reads_trained_arrays_ = true;
-        thread_.start([this, room = state.snapshot_buffer()] { work_in_background(room); });
+        thread_.start([this, room = state.snapshot_buffer()] { work_in_background(room); },
+                      state.ranks.ranks().ranks_in_process());
       }
     });
     is_in_background_ = true;

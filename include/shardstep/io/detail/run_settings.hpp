@@ -204,16 +204,9 @@ class settings_comparison {
     };
     for (const tensor_id tensor : model.tensors()) {
       const tensor_spec& spec = model.tensor(tensor);
-      const auto stored = saved.tensors.find(spec.name);
-      if (stored == saved.tensors.end() || stored->second.frozen != spec.frozen) {
-        continue;
-      }
-      const stored_tensor& then = stored->second;
-      if (then.keep_fp32 != spec.keep_fp32) {
-        note("keep_fp32", std::string{then.keep_fp32 ? "true" : "false"},
-             spec.keep_fp32 ? "true" : "false", spec.name);
-      }
-      if (!spec.frozen) {
+      if (const auto stored = saved.tensors.find(spec.name);
+          !spec.frozen && stored != saved.tensors.end() && !stored->second.frozen) {
+        const stored_tensor& then = stored->second;
         note("lr_factor", then.factors.lr_factor, spec.lr_factor, spec.name);
         note("decay_factor", then.factors.decay_factor, spec.decay_factor, spec.name);
         if (saved.groups[spec.group].rule.name == muon::name) {

@@ -67,29 +67,21 @@ inline void check_savable(const checkpoint_access& state, const std::string& fol
   }
 }
 
-/// Collective. Whether `path` is a sound folder of the frozen weights of `saved`. An optimizer
-/// reads all of it once, and afterwards checks only the sizes of its files.
+/// Collective. Whether `path` is a sound folder of these frozen weights. An optimizer reads all of
+/// it once, and again only if its files have changed.
 inline bool has_frozen_weights(const checkpoint_access& state, const std::string& path,
-                               const manifest& saved) {
-  const std::string found = state.from_first_rank([&]() -> std::string {
-    try {
-      const manifest frozen = parse_manifest(read_manifest_text(path), path);
-      if (frozen.frozen_digest != saved.frozen_digest ||
-          !first_incomplete_file(path, frozen).empty()) {
-        return "damaged";
-      }
-      return state.history().sound_frozen_folder == key_of_checkpoint(path) ? "sound" : "unread";
-    } catch (const damaged_file_error&) {
-      return "damaged";
-    }
-  });
-  if (found != "unread") {
-    return found == "sound";
+                               std::uint64_t digest) {
+  const auto if_unchanged = [&] {
+    return stamp_of_folder(path) == state.history().sound_frozen_folder ? path : "";
+  };
+  if (!state.from_first_rank(if_unchanged).empty()) {
+    return true;
   }
   try {
-    verified_plan(state, path, read_manifest(state, path),
-                  found_tensors(state.model().tensors().size()), {weights_array});
-    return true;
+    const manifest frozen = read_manifest(state, path);
+    verified_plan(state, path, frozen, found_tensors(state.model().tensors().size()),
+                  {weights_array});
+    return frozen.frozen_digest == digest;
   } catch (const damaged_file_error&) {
     return false;
   }
@@ -101,7 +93,7 @@ inline void save_frozen_weights(const checkpoint_access& state, const std::strin
   const std::uint64_t digest = digest_of_frozen(state, saved);
   saved.frozen_digest = digest;
   const std::string path = frozen_folder_in(folder, digest);
-  if (!has_frozen_weights(state, path, saved)) {
+  if (!has_frozen_weights(state, path, digest)) {
     manifest frozen{.groups = {{{"frozen", 0}}},
                     .progress = {},
                     .metadata = {},
@@ -114,13 +106,16 @@ inline void save_frozen_weights(const checkpoint_access& state, const std::strin
     }
     const auto replace = [&](const std::string& drafted, const manifest& /*whole*/) {
       remove_checkpoint(path);
+      if (is_present(path)) {  // It is a link, or has files that are not ours to remove.
+        publish(path, concat(path, "-before-", std::filesystem::path(drafted).filename().string()));
+      }
       publish(checkpoint_draft::draft_of(drafted), path);
     };
     pending_checkpoint pending(state, folder, std::move(frozen), replace);
     pending.write(state);
     pending.finish(state);
   }
-  state.history().sound_frozen_folder = key_of_checkpoint(path);
+  note_as_sound(state, path);
 }
 
 /// Collective. Does nothing unless a save is in the background.

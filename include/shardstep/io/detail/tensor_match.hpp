@@ -41,7 +41,8 @@ template <class Stored>
 struct tensor_match {
   tensor_match(const layout& model, const by_name<Stored>& stored,
                const std::function<std::string(const std::string&)>& rename,
-               const std::function<bool(const tensor_spec&)>& may_gain_rows) {
+               const std::function<bool(const tensor_spec&)>& may_gain_rows)
+      : rename_(rename) {
     std::set<const void*> taken;
     for (const tensor_id tensor : model.tensors()) {
       const tensor_spec& spec = model.tensor(tensor);
@@ -70,7 +71,9 @@ struct tensor_match {
   void insist_on(const std::vector<std::string>& needed) {
     for (std::size_t i = 0; i < needed.size() || i < unused.size(); ++i) {
       if (i < needed.size()) {
-        differences.push_back(concat("tensor ", in_quotes(needed[i]), " is only here"));
+        differences.push_back(
+            concat("tensor ", in_quotes(needed[i]), " is only here",
+                   rename_ ? ", and was sought as " + in_quotes(rename_(needed[i])) : ""));
       }
       if (i < unused.size()) {
         differences.push_back(concat("tensor ", in_quotes(unused[i]), " is only there"));
@@ -98,6 +101,9 @@ struct tensor_match {
   std::vector<std::string> grown;
   std::vector<std::string> unused;
   std::vector<std::string> differences;
+
+ private:
+  std::function<std::string(const std::string&)> rename_;
 };
 
 }  // namespace shardstep::detail

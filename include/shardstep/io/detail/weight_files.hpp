@@ -37,7 +37,8 @@ inline std::string weights_found_in(const std::string& folder) {
 inline std::string chosen_file(const std::string& path, std::string_view listing) {
   if (listing.empty()) {
     fail("'", path, "' has no model.safetensors, model.safetensors.index.json or ", manifest_name,
-         "; name a safetensors file, an index, or one checkpoint");
+         "; name a safetensors file, an index, or one checkpoint, such as the first of "
+         "list_checkpoints");
   }
   return listing == "." ? path : path_in(path, split(listing, '\n')[0]);
 }

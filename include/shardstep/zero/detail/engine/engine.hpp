@@ -63,7 +63,7 @@ struct run_history {
   std::vector<std::pair<double, double>> inherited_lr{};
   /// The checkpoints that a load passed over. They do not count as ones to keep.
   std::vector<std::string> damaged{};
-  /// The folder of frozen weights that this optimizer last wrote or verified.
+  /// On rank 0, the `stamp_of_folder` of the frozen weights that it last wrote or verified.
   std::string sound_frozen_folder{};
 };
 

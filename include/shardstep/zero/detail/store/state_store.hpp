@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -57,17 +58,19 @@ class state_store {
     array_of(target.tensor, state).sync();
   }
 
-  /// Throws if that would lose a momentum, because its block has no variance to store it against.
+  /// Throws if that would lose a momentum, because it has no variance to store it against.
   void require_storable(std::size_t state, piece target, std::span<const float> values) const {
+    constexpr float least_with_a_square = 1e-17F;
     if (state != 0 || !is_in_blocks(target.tensor)) {
       return;
     }
     for_each_held(target, values, [&](piece part, std::span<const float> momenta) {
       const std::vector<moment_block> blocks = read_blocks(part);
       for (std::size_t i = 0; i < momenta.size(); ++i) {
-        const moment_block& block =
-            blocks[(i + (part.range.begin % moment_block::size)) / moment_block::size];
-        if (momenta[i] != 0 && std::ranges::max(block.variance_codes) == 0) {
+        const std::size_t at = i + (part.range.begin % moment_block::size);
+        const moment_block& block = blocks[at / moment_block::size];
+        if (std::abs(momenta[i]) > least_with_a_square &&
+            block.variance_codes[at % moment_block::size] == 0) {
           fail("this precision stores the momentum of '", places_.model.tensor(part.tensor).name,
                "' relative to its variance, which is still zero; write state 1 before state 0");
         }
@@ -100,7 +103,15 @@ class state_store {
       both[k].resize(blocks.size() * moment_block::size);
       decode(k, blocks, 0, both[k]);
     }
-    std::ranges::copy(values, both[state].data() + target.range.begin % moment_block::size);
+    const std::size_t first = target.range.begin % moment_block::size;
+    std::ranges::copy(values, both[state].data() + first);
+    // A block scales its momenta by their largest ratio to the variance's root, so an old momentum
+    // over a far smaller variance would round its neighbours to zero. With its default betas,
+    // Adam's ratio stays under 8.
+    for (std::size_t i = first; state == 1 && i < first + values.size(); ++i) {
+      const float most = 8 * std::sqrt(std::abs(both[1][i]));
+      both[0][i] = std::copysign(std::min(std::abs(both[0][i]), most), both[0][i]);
+    }
     for (std::size_t b = 0; b < blocks.size(); ++b) {
       blocks[b].assign(std::span{both[0]}.subspan(b * moment_block::size, moment_block::size),
                        std::span{both[1]}.subspan(b * moment_block::size, moment_block::size));

@@ -159,6 +159,7 @@ class weight_store {
   void overwrite(function_ref<void()> write_own_slices) {
     initialized_ = false;
     frozen_digests.clear();
+    is_from_weight_file = false;
     prepare_to_write();
     write_own_slices();
     const index_range buckets{0, places_.buckets()};
@@ -258,6 +259,8 @@ class weight_store {
   weight_arrays arrays;
   /// What saves have worked out from this rank's slices of frozen tensors. A write removes its own.
   std::map<tensor_id, std::uint64_t> frozen_digests;
+  /// Whether `load_weights` was the last to overwrite them.
+  bool is_from_weight_file = false;
 
  private:
   /// An upload waits for nothing but its buffer's event. This puts all later ones after the compute
