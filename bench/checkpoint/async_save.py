@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-RANKS, UNITS, UNIT_SIZE, ROUNDS = 2, 30, 4 << 20, 7
+RANKS, UNITS, UNIT_SIZE, ROUNDS = 2, 30, 4 << 20, 5
 
 
 def timed(work: Callable[[], object]) -> float:

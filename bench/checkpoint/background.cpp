@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <exception>
 #include <filesystem>
 #include <functional>
@@ -34,7 +35,7 @@ using bench::seconds_for;
 
 constexpr std::size_t unit_size = std::size_t{4} << 20U;
 constexpr std::size_t units = 30;
-constexpr int rounds = 7;
+constexpr int rounds = 5;
 
 /// Arithmetic that keeps a core busy, and stays in its registers.
 void compute(std::uint64_t turns) {
@@ -67,6 +68,7 @@ class stall_meter {
     const auto train = [&] {
       for (int i = 0; i < iterations; ++i) {
         passes();
+        bench::backward(model_);
         model_.step();
       }
     };
@@ -127,6 +129,13 @@ void measure_stalls(ss::communicator_ref ranks, const fs::path& folder, bool wit
     constexpr std::uint64_t trial = 100'000'000;
     const double turns = 2 * write.count() * trial / seconds_for([] { compute(trial); });
     row("busy for twice the write", 1, [&] { compute(static_cast<std::uint64_t>(turns)); });
+    const std::clock_t before = std::clock();
+    meter.blocking();
+    if (ranks.rank() == 0) {
+      std::cout << "(A save itself takes "
+                << 1e3 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / ranks.size()
+                << " ms of each rank's core.)\n";
+    }
   }
 }
 

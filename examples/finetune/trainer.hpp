@@ -138,7 +138,7 @@ class trainer {
       optimizer_.backward(sum / terms * ranks_.size());
       mine.loss += sum.item<double>() / terms;
     }
-    recipe_.config.apply_schedule(*optimizer_.operator->());
+    recipe_.config.apply_schedule(*optimizer_);
     const ss::step_report report = optimizer_.step();
     ++steps_done_;
     examples_done_ += recipe_.examples_per_step;

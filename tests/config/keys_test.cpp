@@ -87,6 +87,7 @@ TEST_CASE("the trainer can override the rule or its rate") {
         "lion lr=0.5 beta1=0.9 beta2=0.999 weight_decay=0");
   test::check_noted("optimizer: {type: Lion, params: {lr: 7}}",
                     "optimizer.params.lr: no effect: the trainer overrides it", rate);
+  CHECK(test::notes_of(test::read("optimizer: {type: Lion, params: {lr: auto}}", rate)).empty());
 }
 
 TEST_CASE("an optimizer that would train differently is refused") {

@@ -85,6 +85,8 @@ class sharded_module {
   /// weights through it between a forward pass and its backward pass: autograd would not notice.
   Optimizer* operator->() { return &optimizer_; }
   const Optimizer* operator->() const { return &optimizer_; }
+  Optimizer& operator*() { return optimizer_; }
+  const Optimizer& operator*() const { return optimizer_; }
 
   friend detail::engine& engine_of(sharded_module& module) { return engine_of(module.optimizer_); }
 

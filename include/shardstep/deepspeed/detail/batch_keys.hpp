@@ -76,7 +76,7 @@ class batch_reader {
  private:
   static std::int64_t size_in(const entry& given, bool trainer_wins, std::int64_t trainers) {
     if (trainer_wins) {
-      given.no_effect(overridden);
+      given.give_way_to_trainer();
       return trainers;
     }
     return given.whole(0, 1, largest_batch);

@@ -201,6 +201,9 @@ class entry {
     }
   }
 
+  /// A key that says "auto" has asked for the trainer's value, and so needs no note.
+  void give_way_to_trainer() const { is_auto() ? settle() : no_effect("the trainer overrides it"); }
+
  private:
   entry(document& whole, const node* value, std::string path, std::size_t line)
       : whole_(&whole), node_(value), path_(std::move(path)), line_(line) {}

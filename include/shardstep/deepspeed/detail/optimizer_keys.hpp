@@ -15,8 +15,6 @@
 
 namespace shardstep::detail::configs {
 
-inline constexpr std::string_view overridden = "the trainer overrides it";
-
 using rule_list = std::vector<builtin_rule>;
 
 inline constexpr std::array<std::string_view, 7> optimizer_types{"Adam", "AdamW", "Lion", "Adagrad",
@@ -155,7 +153,7 @@ inline void read_params(const entry& params, const deepspeed::trainer_values& tr
   report_other_params(params, out);
   if (trainer.overrides.lr) {
     for (std::size_t group = 0; group < out.rules.size(); ++group) {
-      rate_key_of(params, out, group).no_effect(overridden);
+      rate_key_of(params, out, group).give_way_to_trainer();
     }
     set_rates(out.rules, rate_of(trainers.front()));
   }
@@ -165,7 +163,7 @@ inline void read_rules(const entry& section, std::span<const std::string_view> a
                        const deepspeed::trainer_values& trainer, deepspeed::grouped_config& out) {
   out.rules = rules_of(trainer);
   if (trainer.overrides.rule) {
-    section.no_effect(overridden);
+    section.give_way_to_trainer();
     return;
   }
   const entry type = type_in(section);

@@ -21,8 +21,8 @@ inline precision_id read_precision(const entry& top, const deepspeed::trainer_va
   const entry half = switch_of(top["fp16"]);
   const entry brain = switch_of(top.either({"bf16", "bfloat16"}));
   if (trainer.overrides.precision) {
-    half.no_effect(overridden);
-    brain.no_effect(overridden);
+    half.give_way_to_trainer();
+    brain.give_way_to_trainer();
     return trainer.precision;
   }
   if (half.flag(false) && brain.flag(false)) {

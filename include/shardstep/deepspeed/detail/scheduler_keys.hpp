@@ -133,7 +133,7 @@ class schedule_reader {
   /// replaces with the optimizer's. As in DeepSpeed, a rate of the schedule's own is every group's.
   [[nodiscard]] double peak(const entry& given, std::optional<double> if_missing) const {
     if (trainer_->overrides.lr) {
-      given.no_effect(overridden);
+      given.give_way_to_trainer();
       return lr_;
     }
     if (given.is_auto() || (!given.is_present() && !if_missing)) {

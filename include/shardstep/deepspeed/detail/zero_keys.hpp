@@ -24,7 +24,7 @@ inline zero_stage read_stage(const entry& section, const deepspeed::trainer_valu
   const entry member = section.members()["stage"];
   const entry stage = section.is_object() ? member : section;
   if (trainer.overrides.stage) {
-    stage.no_effect(overridden);
+    stage.give_way_to_trainer();
   }
   if (trainer.overrides.stage || stage.is_auto()) {
     return trainer.stage;
@@ -73,8 +73,8 @@ inline void read_offload(const entry& zero, const deepspeed::trainer_values& tra
   const entry for_weights =
       zero.either({"offload_param", "cpu_offload_param", "cpu_offload_params"});
   if (trainer.overrides.offload) {
-    for_states.no_effect(overridden);
-    for_weights.no_effect(overridden);
+    for_states.give_way_to_trainer();
+    for_weights.give_way_to_trainer();
     if (!out.stage.shards_weights()) {
       offload.weights = offload.gradients = tier::device;
     }
@@ -155,7 +155,7 @@ inline void read_buffers(const entry& zero, deepspeed::grouped_config& out) {
 inline void read_replicas(const entry& size, const deepspeed::trainer_values& trainer,
                           deepspeed::grouped_config& out) {
   if (trainer.overrides.replicas) {
-    size.no_effect(overridden);
+    size.give_way_to_trainer();
   } else if (size.is_set() && !size.is_negative() && !size.is("0")) {
     size.tolerate(
         [&] {

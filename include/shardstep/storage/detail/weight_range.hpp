@@ -3,6 +3,7 @@
 // A finite weight must not become infinite by being stored.
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -25,8 +26,22 @@ const float* first_too_large(std::span<const float> values) {
   if constexpr (!std::same_as<T, float>) {
     // Halfway from the largest value to the next power of two: 65,520 and 3.396e38.
     constexpr std::uint32_t least = std::same_as<T, fp16> ? 0x477f'f000U : 0x7f7f'8000U;
+    const auto is_too_large = [](float value) {
+      return (bits_of(value) & float_magnitude_mask) - least < float_infinity_bits - least;
+    };
+    // Every save looks at every weight. A loop of fixed length with no exit is vectorised.
+    constexpr std::size_t stride = 64;
+    for (; values.size() >= stride; values = values.subspan(stride)) {
+      std::uint32_t found = 0;
+      for (std::size_t i = 0; i < stride; ++i) {
+        found |= is_too_large(values[i]) ? 1U : 0U;
+      }
+      if (found != 0) {
+        break;
+      }
+    }
     for (const float& value : values) {
-      if ((bits_of(value) & float_magnitude_mask) - least < float_infinity_bits - least) {
+      if (is_too_large(value)) {
         return &value;
       }
     }
