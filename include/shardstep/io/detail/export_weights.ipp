@@ -30,7 +30,8 @@ inline void write_weights(const checkpoint_access& state, const std::string& pat
            state.model().tensors().size(), " tensors; check the names that it tests");
     }
     if (state.is_first_rank()) {
-      file = std::make_unique<exported_files>(path, state.model(), tensors, element, options);
+      file = std::make_unique<exported_files>(path, state.model(), tensors, element,
+                                              options.name_in_file, options.max_file_bytes);
     }
   });
   // After a failure rank 0 goes on receiving, until the meeting at which it can tell the others.

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -19,7 +20,6 @@
 
 #include <shardstep/detail/file/file_writer.hpp>
 #include <shardstep/io/detail/checkpoint_folder.hpp>
-#include <shardstep/io/weights.hpp>
 
 namespace shardstep::detail {
 
@@ -27,8 +27,9 @@ class exported_files {
  public:
   exported_files(const std::string& path, const layout& model,
                  const std::vector<tensor_id>& tensors, format element,
-                 const export_options& options)
-      : path_(path), model_(model), element_(element), may_split_(options.max_file_bytes > 0) {
+                 const std::function<std::string(const std::string&)>& rename,
+                 std::size_t max_file_bytes)
+      : path_(path), model_(model), element_(element), may_split_(max_file_bytes > 0) {
     if (const auto found = type_of(path); found != std::filesystem::file_type::regular &&
                                           found != std::filesystem::file_type::not_found) {
       fail("cannot export to '", path,
@@ -40,10 +41,10 @@ class exported_files {
       const tensor_spec& spec = model.tensor(tensor);
       const std::size_t before = headers.back().data_bytes();
       const std::size_t bytes = spec.size() * stored_as(tensor).bytes;
-      if (may_split_ && before > 0 && bytes > 0 && before + bytes > options.max_file_bytes) {
+      if (may_split_ && before > 0 && bytes > 0 && before + bytes > max_file_bytes) {
         headers.emplace_back();
       }
-      const std::string name = options.name_in_file ? options.name_in_file(spec.name) : spec.name;
+      const std::string name = rename ? rename(spec.name) : spec.name;
       if (!is_utf8(name) || name == safetensors_metadata_key ||
           !file_of.emplace(name, headers.size() - 1).second) {
         fail("cannot export tensor ", in_quotes(spec.name), " as ", in_quotes(name),
