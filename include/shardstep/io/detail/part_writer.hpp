@@ -50,7 +50,8 @@ class part_writer {
       for_each_chunk(whole.range, values_per_copy, [&](index_range part) {
         const std::span<std::byte> bytes = values_reader_.view(*from.array, {whole.tensor, part});
         std::ranges::copy(bytes, room.begin());
-        room = room.subspan(bytes.size());
+        // The room counts each piece in whole blocks, so it has enough to align the next.
+        room = room.subspan(round_up(bytes.size(), alignof(std::max_align_t)));
       });
       from.snapshot = start;
     };
