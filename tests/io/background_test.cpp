@@ -153,7 +153,7 @@ TEST_CASE("one rank's failure is thrown on all by finish_saving or the next save
 }
 
 TEST_CASE("a save in the background keeps its folder when the working directory changes") {
-  alone one;
+  const alone one;
   const std::filesystem::path before = std::filesystem::current_path();
   std::filesystem::current_path(one.folder);
   {

@@ -49,7 +49,12 @@ class model_changes {
         path, allowed ? "A tensor may only gain rows; give one of another shape another name."
                       : "Build the optimizer as it was saved, set allow_changes to keep what still "
                         "applies, or take the weights alone with load_weights.");
-    inherit(state.model(), saved);
+    for (const tensor_id tensor : state.model().tensors()) {
+      const auto* stored = match.found[index_of(tensor)];
+      tensors.push_back(inherit(state.model().tensor(tensor),
+                                stored != nullptr ? &stored->second : nullptr, saved));
+    }
+    inherit_groups(saved);
     for (const std::string& name : match.unused) {
       changed_["are not in this model, and were left out"].push_back(name);
     }
@@ -87,57 +92,56 @@ class model_changes {
     match.insist_on(match.missing);
   }
 
-  /// A group goes on from its own number if it still has one of its tensors, and otherwise from the
-  /// group in which its first tensor with states was saved.
-  void inherit(const layout& model, const manifest& saved) {
-    std::map<std::size_t, std::size_t> sources;
-    for (const tensor_id tensor : model.tensors()) {
-      const tensor_spec& spec = model.tensor(tensor);
-      const auto* stored = match.found[index_of(tensor)];
-      inheritance& gets =
-          tensors.emplace_back(inheritance{.missed_steps = spec.frozen ? 0 : saved.progress.steps});
-      const auto note = [&](std::string_view change) { changed_[change].push_back(spec.name); };
-      if (stored == nullptr) {
-        note("are new, keep their values and start with no state");
-        continue;
-      }
-      const stored_tensor& then = stored->second;
-      if (then.shape != spec.shape) {
-        note("have gained rows, which keep their values and start with no state");
-      }
-      if (then.keep_fp32 != spec.keep_fp32 && then.frozen == spec.frozen) {
-        note(spec.keep_fp32
-                 ? "have gained keep_fp32, but get the saved values, which may be rounded"
-                 : "have lost keep_fp32, and get the working type");
-      }
-      if (then.frozen != spec.frozen) {
-        note(spec.frozen ? "are now frozen, and lose their state"
-                         : "are now trained, and start with no state");
-      } else if (!spec.frozen) {
-        gets.with_average = then.shape.size();
-        if (describe_rules({saved.groups[then.group]}) == describe_rules({groups[spec.group]})) {
-          gets.with_states = then.shape.size();
-          gets.missed_steps = then.missed_steps;
-          sources.emplace(spec.group, then.group);
-          if (then.group == spec.group) {
-            sources[spec.group] = spec.group;
-          } else {
-            note("are in another group, whose settings they take, and keep their state");
-          }
-        } else {
-          note("have another rule, and start with no state");
-        }
-      }
+  [[nodiscard]] inheritance inherit(const tensor_spec& spec, const stored_tensor* then,
+                                    const manifest& saved) {
+    const auto note = [&](std::string_view change) { changed_[change].push_back(spec.name); };
+    const inheritance nothing{.missed_steps = spec.frozen ? 0 : saved.progress.steps};
+    if (then == nullptr) {
+      note("are new, keep their values and start with no state");
+      return nothing;
     }
+    if (then->shape != spec.shape) {
+      note("have gained rows, which keep their values and start with no state");
+    }
+    if (then->frozen != spec.frozen) {
+      note(spec.frozen ? "are now frozen, and lose their state"
+                       : "are now trained, and start with no state");
+      return nothing;
+    }
+    if (then->keep_fp32 != spec.keep_fp32) {
+      note(spec.keep_fp32 ? "have gained keep_fp32, but get the saved values, which may be rounded"
+                          : "have lost keep_fp32, and get the working type");
+    }
+    if (spec.frozen) {
+      return nothing;
+    }
+    if (describe_rules({saved.groups[then->group]}) != describe_rules({groups[spec.group]})) {
+      note("have another rule, and start with no state");
+      return {.with_average = then->shape.size(), .missed_steps = nothing.missed_steps};
+    }
+    if (then->group == spec.group) {
+      sources_[spec.group] = spec.group;
+    } else {
+      sources_.emplace(spec.group, then->group);
+      note("are in another group, whose settings they take, and keep their state");
+    }
+    return {then->shape.size(), then->shape.size(), then->missed_steps};
+  }
+
+  void inherit_groups(const manifest& saved) {
     const bool has_same_rules = describe_rules(saved.groups) == describe_rules(groups);
     for (std::size_t group = 0; group < groups.size(); ++group) {
-      if (sources.contains(group) || has_same_rules) {
-        groups[group] = saved.groups[sources.emplace(group, group).first->second];
+      if (sources_.contains(group) || has_same_rules) {
+        groups[group] = saved.groups[sources_.emplace(group, group).first->second];
       }
     }
   }
 
+  /// The names of the tensors that have changed in each way.
   std::map<std::string_view, std::vector<std::string>> changed_;
+  /// A group goes on from its own number if it still has one of its tensors, and otherwise from the
+  /// group in which its first tensor with states was saved.
+  std::map<std::size_t, std::size_t> sources_;
 };
 
 }  // namespace shardstep::detail
