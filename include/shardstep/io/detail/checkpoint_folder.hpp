@@ -26,6 +26,7 @@
 namespace shardstep::detail {
 
 inline constexpr std::string_view draft_suffix = ".partial";
+inline constexpr std::string_view frozen_prefix = "frozen-";
 
 /// Saves are numbered, because the step count can stand still or go back.
 inline std::string checkpoint_name(std::size_t serial, std::size_t step) {
@@ -78,7 +79,7 @@ inline bool is_checkpoint(const std::string& path) {
 }
 
 inline std::string frozen_folder_in(const std::string& folder, std::uint64_t digest) {
-  return path_in(folder, "frozen-" + to_hex(digest));
+  return path_in(folder, concat(frozen_prefix, to_hex(digest)));
 }
 
 /// Only the draft of a save in the background has these.

@@ -110,7 +110,8 @@ inline void tell_of_renamed_checkpoint(const std::string& folder) {
   for (const std::string& name :
        is_present(folder) ? names_in(folder) : std::vector<std::string>{}) {
     const std::string path = path_in(folder, name);
-    if (std::error_code ignored; !name.ends_with(draft_suffix) && !name.starts_with("frozen-") &&
+    if (std::error_code ignored; !name.ends_with(draft_suffix) &&
+                                 !name.starts_with(frozen_prefix) &&
                                  std::filesystem::exists(path_in(path, manifest_name), ignored)) {
       print_line(concat("shardstep: not resuming from '", path,
                         "', since a save would not name it ",
@@ -164,10 +165,32 @@ inline std::optional<verified_checkpoint> verify_latest(const checkpoint_access&
   return std::nullopt;
 }
 
-/// Collective. Loads whatever `verify` gives, if that is anything.
-inline std::optional<loaded_checkpoint> load_verified(
-    const checkpoint_access& state, const std::string& path, std::uint64_t arguments,
-    function_ref<std::optional<verified_checkpoint>()> verify) {
+/// Whether a path names the checkpoint to load, or a folder whose latest is wanted.
+enum class which_checkpoint : std::uint8_t { named, latest };
+
+/// Collective. As `verify_checkpoint`, for a path that the caller gave and may have mistaken.
+inline verified_checkpoint verify_named(const checkpoint_access& state, const std::string& path,
+                                        const load_options& options) {
+  state.on_first_rank([&] {
+    if (type_of(path) == std::filesystem::file_type::directory && !is_checkpoint(path) &&
+        !checkpoints_in(path).empty()) {
+      fail("'", path, "' is a folder of checkpoints; name one, or use load_latest_checkpoint");
+    }
+    if (type_of(path) == std::filesystem::file_type::regular) {
+      fail_damaged(path, "a checkpoint is a folder, and load_weights reads a file of weights");
+    }
+  });
+  return verify_checkpoint(state, path, options);
+}
+
+/// Collective. It returns nothing only for the latest of a folder that has none.
+inline std::optional<loaded_checkpoint> load_verified(engine& optimizer, const std::string& path,
+                                                      which_checkpoint which,
+                                                      const load_options& options) {
+  if (options.allow_changes) {
+    optimizer.adopt_provisional_weights();
+  }
+  const checkpoint_access state(optimizer);
   const rule_set& rules = state.optimizer.rules();
   std::optional<verified_checkpoint> good;
   const auto prepare = [&] {
@@ -177,12 +200,15 @@ inline std::optional<loaded_checkpoint> load_verified(
       require_a_path(path, "load a checkpoint");
       state.require_no_handles("load a checkpoint");
     });
-    good = verify();
+    good = which == which_checkpoint::latest ? verify_latest(state, path, options)
+                                             : verify_named(state, path, options);
     for (std::size_t group = 0; good && group < rules.size(); ++group) {
       rules[group].check_lr(good->groups[group].lr().value_or(rules[group].lr()));
     }
     return good.has_value();
   };
+  const std::uint64_t arguments =
+      checksum(static_cast<std::uint64_t>(which), options.allow_changes ? 1U : 0U);
   state.ranks.recovering_call({operation::load, 0, checksum(path, arguments)}, prepare, [&] {
     verified_checkpoint& loaded = good.value();  // NOLINT(bugprone-unchecked-optional-access)
     execute_read_plan(state, std::move(loaded.plan), [&] {
@@ -219,36 +245,13 @@ inline std::optional<loaded_checkpoint> load_verified(
 SHARDSTEP_DETAIL_BODY loaded_checkpoint load_into(engine& optimizer,
                                                   const std::filesystem::path& path,
                                                   const load_options& options) {
-  if (options.allow_changes) {
-    optimizer.adopt_provisional_weights();
-  }
-  const checkpoint_access state(optimizer);
-  const std::string normal = normal_path(path);
-  const auto verify = [&] {
-    state.on_first_rank([&] {
-      if (type_of(normal) == std::filesystem::file_type::directory && !is_checkpoint(normal) &&
-          !checkpoints_in(normal).empty()) {
-        fail("'", normal, "' is a folder of checkpoints; name one, or use load_latest_checkpoint");
-      }
-      if (type_of(normal) == std::filesystem::file_type::regular) {
-        fail_damaged(normal, "a checkpoint is a folder, and load_weights reads a file of weights");
-      }
-    });
-    return verify_checkpoint(state, normal, options);
-  };
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `verify` gives a checkpoint or throws
-  return *load_verified(state, normal, options.allow_changes ? 2 : 0, verify);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a named checkpoint loads or throws
+  return *load_verified(optimizer, normal_path(path), which_checkpoint::named, options);
 }
 
 SHARDSTEP_DETAIL_BODY std::optional<loaded_checkpoint> load_latest_into(
     engine& optimizer, const std::filesystem::path& folder, const load_options& options) {
-  if (options.allow_changes) {
-    optimizer.adopt_provisional_weights();
-  }
-  const checkpoint_access state(optimizer);
-  const std::string normal = normal_path(folder);
-  return load_verified(state, normal, options.allow_changes ? 3 : 1,
-                       [&] { return verify_latest(state, normal, options); });
+  return load_verified(optimizer, normal_path(folder), which_checkpoint::latest, options);
 }
 
 }  // namespace detail

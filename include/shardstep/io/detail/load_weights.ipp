@@ -62,8 +62,10 @@ planned_weights accept_match(const layout& model, const by_name<Stored>& stored,
                                "what is new with may_be_missing, allow_missing or may_gain_rows.");
   planned_weights planned{{match.missing, match.unused},
                           !match.missing.empty() || !match.grown.empty()};
-  if (const auto names = likely_misnamed(model, stored, match);
-      !options.may_be_missing && !names.empty()) {
+  if (options.may_be_missing) {
+    return planned;
+  }
+  if (const auto names = likely_misnamed(model, stored, match); !names.empty()) {
     planned.warnings.push_back(concat("shardstep: '", path, "' lacks the frozen ",
                                       list_of_names(names), ", but has tensors of ",
                                       "the same shape that were not used; check the names, and say "

@@ -142,18 +142,17 @@ inline std::string write_checkpoint(const checkpoint_access& state, const std::s
     run.id = from_each_rank(state, drawn)[0];
   }
   manifest saved;
+  std::string whole_folder;
   state.ranks.all_or_none([&] {
     check_savable(state, folder, options.metadata);
     saved = describe_state(state, options);
+    // The program may have changed its working directory by the time that a thread gets to it.
+    whole_folder = options.background ? absolute_path(folder) : folder;
   });
   if (std::ranges::any_of(saved.tensors, [](const auto& each) { return each.second.is_apart; })) {
     save_frozen_weights(state, folder, saved);
   }
 
-  // The program may have changed its working directory by the time that a thread gets to this.
-  std::string whole_folder;
-  state.ranks.all_or_none(
-      [&] { whole_folder = options.background ? absolute_path(folder) : folder; });
   const auto publish_and_tidy = [folder = whole_folder, keep = options.keep,
                                  damaged = state.history().damaged](const std::string& path,
                                                                     const manifest& whole) {

@@ -45,7 +45,8 @@ inline loss_scaler scaler_for(const engine_setup& setup) {
       setup.options.loss_scale.value_or(scaled ? loss_scaling{} : loss_scaling::fixed(1.0)));
 }
 
-/// A rule that no tensor names would do nothing, and its tensors would quietly get another.
+/// Each group needs a tensor too. A rule that no tensor names would do nothing, and its tensors
+/// would quietly get another.
 inline void require_something_to_train(const layout& model, const rule_set& rules) {
   if (model.trainable_parameters() == 0) {
     fail("there is nothing to train: all ", model.tensors().size(),
